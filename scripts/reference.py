@@ -1,8 +1,13 @@
 """Rewrite the tables in docs/ that come from the code and the data."""
 
+import ast
+import inspect
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from guarded_vllm.cli.parameters import shown_default
 from guarded_vllm.diagnosis.catalogue import shipped_signatures
@@ -17,6 +22,8 @@ from guarded_vllm.launch.vocabulary import NEWEST
 from guarded_vllm.recovery.known_faults import KnownFault
 from guarded_vllm.recovery.prevention import is_prevented_unasked
 from guarded_vllm.recovery.remedies import RemedyBook
+from guarded_vllm.reporting.metrics import PREFIX, exposition
+from guarded_vllm.state.schemas import Incident, RemedyInForce, Status
 
 DOCS = Path(__file__).parents[1] / "docs"
 GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -208,10 +215,39 @@ def traits() -> str:
     )
 
 
-def rewritten(page: str) -> str:
-    tables = {
-        each.__name__: each for each in (options, profiles, signatures, ladders, remedies, traits, faults)
+def metrics() -> str:
+    example = Status("", remedies=(RemedyInForce("any"),), known_faults={"any": "warned"})
+    rows = []
+    for each in text_string_to_metric_families(exposition(example).decode()):
+        name = each.name.removeprefix(PREFIX) + ("_total" if each.type == "counter" else "")
+        rows.append((f"`{name}`", names(each.samples[0].labels), each.documentation))
+    return table(("Metric", "Labels", "Meaning"), rows)
+
+
+def fields(schema: type) -> str:
+    """List a dataclass's fields, and explain those that have a docstring."""
+    body = ast.parse(inspect.getsource(schema)).body[0].body
+    meanings = {
+        line.target.id: after.value.value if isinstance(after, ast.Expr) else ""
+        for line, after in pairwise([*body, None])
+        if isinstance(line, ast.AnnAssign)
     }
+    plain = names(name for name, meaning in meanings.items() if not meaning)
+    explained = ((f"`{name}`", meaning) for name, meaning in meanings.items() if meaning)
+    return f"It has {plain}, and these:\n\n{table(('Field', 'Meaning'), explained)}"
+
+
+def status() -> str:
+    return fields(Status)
+
+
+def incident() -> str:
+    return fields(Incident)
+
+
+def rewritten(page: str) -> str:
+    writers = (options, profiles, signatures, ladders, remedies, traits, faults, metrics, status, incident)
+    tables = {each.__name__: each for each in writers}
     return GENERATED.sub(lambda found: found[1] + tables[found[2]]() + found[3], page)
 
 

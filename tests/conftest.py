@@ -79,6 +79,11 @@ def other_site(tmp_path):
 
 
 @pytest.fixture
+def third_site(tmp_path):
+    yield from _closing(Site(tmp_path / "third"))
+
+
+@pytest.fixture
 def real(tmp_path):
     yield from _closing(RealSite(tmp_path))
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,10 @@ def test_installed_outside_the_checkout_it_finds_its_data_and_runs(site, form):
 
     command = site.folder / "venv/bin/guarded-vllm"
     assert subprocess.check_output([command, "--version"], text=True) == f"guarded-vllm {__version__}\n"
+    plan = subprocess.check_output(
+        [command, "plan", "--json", *site.launch, "--profile", "a100"], env=site.env
+    )
+    assert "prevented" in [each["response"] for each in json.loads(plan)["known_faults"]]
     site.serving("--profile", "a100", "--gateway", entrypoint=[command, "up"])
     assert site.starts[0]["env"]["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
 

@@ -48,7 +48,8 @@ def test_what_doctor_refuses_fails_on_real_vllm(real, named):
 def test_a_parser_plugin_turns_the_refusal_into_a_warning(real):
     plugin = real.write("plugin.py", "")
     report = real.json("doctor", *real.launch, CHAT_MODEL, *TOOLS, "mine", "--tool-parser-plugin", plugin)
-    assert (report["exit_code"], report["checks"][-1]["verdict"]) == (0, "warning")
+    verdicts = [each["verdict"] for each in report["checks"] if "'mine'" in each["message"]]
+    assert (report["exit_code"], verdicts) == (0, ["warning"])
 
 
 @pytest.mark.slow

@@ -142,7 +142,7 @@ def test_reasoning_and_an_adapter_go_on(real):
     assert [each["type"] for each in uncut["message, reasoning"]["content"]] == ["thinking", "text"]
     assert [each["type"] for each in uncut["response, reasoning"]["output"]] == ["reasoning", "message"]
     # On the CPU, vLLM applies an adapter to the whole batch, so the base model is asked alone.
-    base = all_at_once(guard, {"alone": shapes.WITH_REASONING_AND_LORA["chat, no LoRA"]})["alone"]
+    base = all_at_once(guard, {"alone": shapes.chat(shapes.STORY, max_tokens=40)})["alone"]
     assert uncut["chat, LoRA"]["choices"] != base["choices"]
 
 

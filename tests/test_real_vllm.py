@@ -152,6 +152,7 @@ def streamed(client, prompt, request_id):
     )
 
 
+@slow
 def test_clients_of_the_gateway_see_no_crash(real):
     """Eight streams run through a killed worker, a fault and a hang; then comes a killer."""
     guard = real.serving(CHAT_MODEL, *USUAL, "--gateway", "--api-key", "secret", "--stall-timeout", 15)
@@ -178,6 +179,8 @@ def test_clients_of_the_gateway_see_no_crash(real):
                 in guard.get("/metrics").text.partition("\nvllm:num_requests_running")[2].partition("\n")[0]
             )
         )
+        with pytest.raises(openai.APIError, match="died twice"):  # Keep-alives have begun its stream by then.
+            streamed(client, "A killer", "killer")
         with pytest.raises(openai.UnprocessableEntityError):
             streamed(client, "A killer", "killer")
         assert list(innocents) == uncut[:1] * 3

@@ -6,6 +6,7 @@ services:
       context: ../..
       args:
         VLLM_IMAGE: vllm/vllm-openai-xpu:latest
+    # Set no `entrypoint`, which would run vLLM without the guard.
     # One server has no replica to fall back on, so a standby keeps its pauses short.
     command: Qwen/Qwen3-0.6B --standby --shutdown-timeout 60 --status-port 8001
     # The drain, and time to stop the workers gently.

@@ -6,6 +6,7 @@ services:
       context: ../..
       args:
         VLLM_IMAGE: vllm/vllm-openai:latest
+    # Set no `entrypoint`, which would run vLLM without the guard.
     # One server has no replica to fall back on, so a standby keeps its pauses short.
     command: Qwen/Qwen3-0.6B --standby --shutdown-timeout 60 --status-port 8001
     # The drain, and time to stop the workers gently.
@@ -27,8 +28,10 @@ services:
     volumes:
       - state:/var/lib/guarded-vllm
       - compile-cache:/root/.cache/vllm
+      - flashinfer-cache:/root/.cache/flashinfer
       - models:/root/.cache/huggingface
 volumes:
   state:
   compile-cache:
+  flashinfer-cache:
   models:

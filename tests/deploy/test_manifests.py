@@ -1,5 +1,7 @@
 import re
+import shutil
 import subprocess
+from urllib.parse import urlsplit
 
 import kubernetes_validate
 import pytest
@@ -56,6 +58,27 @@ def test_the_manifests_fit_the_schemas_and_the_guard(site, needs, overlay, gpu):
         assert not any(
             word.startswith(("--status-port", "--leader")) for word in site.json("plan", *words)["argv"]
         )
+
+
+def test_the_peers_component_names_a_headless_service_of_the_pods_and_their_key(site, needs):
+    needs("kubectl")
+    shutil.copytree(ROOT / "deploy/kubernetes", site.folder / "kubernetes")
+    with (site.folder / "kubernetes/nvidia/kustomization.yaml").open("a") as overlay:
+        overlay.write("components: [../peers]\n")
+    built = subprocess.check_output(["kubectl", "kustomize", site.folder / "kubernetes/nvidia"])
+    resources = {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(built)}
+    kubernetes_validate.validate(workload := resources["StatefulSet", "vllm"], "1.30", strict=True)
+    (container,) = workload["spec"]["template"]["spec"]["containers"]
+    variables = {each["name"]: each.get("value", "from-a-field") for each in container["env"]}
+    peer = urlsplit(variables["GUARDED_VLLM_GATEWAY_PEER"])
+    service = resources["Service", peer.hostname]["spec"]
+    assert (service["clusterIP"], service["selector"]) == (
+        "None",
+        workload["spec"]["selector"]["matchLabels"],
+    )
+    assert {"name": "http", "containerPort": peer.port} in container["ports"]
+    assert variables["GUARDED_VLLM_NODE_KEY"]
+    assert site.run("plan", *container["args"], env=variables).returncode == 0
 
 
 def test_the_alerts_fire_and_name_metrics_that_exist(needs):

@@ -128,7 +128,7 @@ def test_a_body_that_was_at_four_deaths_is_not_let_in_again_by_a_retry():
     admission, requests = after_a_death("a")
     for now in (1, 2, 3):
         dying_again(admission, requests, now)
-    assert asking(admission, "a", 4)[1].refusal.by_a_death
+    assert asking(admission, "a", 4)[1].refusal.fate == "lost"
 
 
 def test_a_convicted_request_is_refused_even_where_its_body_is_not():

@@ -8,27 +8,11 @@ from pathlib import Path
 import httpx
 import pytest
 from support.guard import SAMPLER_FAULT, eventually
+from support.streams import KEEP_ALIVE, TEXT, events, joined
 
-TEXT = "The cat 猫が窓のそばで眠っている。 sleeps 😺 on. "
 USAGE = {"stream_options": {"include_usage": True}}
 NO_HOOK = {"STANDIN_IGNORES_THE_HOOK": "1"}
 SAMPLED_JSON = {"stream": True, "temperature": 1, "response_format": {"type": "json_object"}}
-
-
-def events(answer):
-    return [
-        re.sub(r'"created":\d+', "", line) for line in answer.text.splitlines() if line.startswith("data: ")
-    ]
-
-
-def joined(answer, key):
-    choices = [
-        choice
-        for line in answer.text.splitlines()
-        if line.startswith("data: {")
-        for choice in json.loads(line[6:])["choices"]
-    ]
-    return [item for choice in choices for item in (choice.get("delta", {}) | choice).get(key) or ()]
 
 
 @pytest.mark.parametrize("death", ["raise", "exit", "hang"])
@@ -43,7 +27,9 @@ def test_a_request_is_replayed_and_a_stream_resumed(site, death):
         cut = guard.chat(max_tokens=40, stream=True, **USAGE)
     assert whole.result().json()["usage"]["completion_tokens"] == 500
     assert events(cut) == events(uncut)
-    assert "\n: waiting" in cut.text
+    assert KEEP_ALIVE.search(cut.text)
+    assert not KEEP_ALIVE.search(uncut.text)
+    assert "\n:" not in cut.text
     assert len(site.starts) == 2
 
 
@@ -91,9 +77,12 @@ def test_without_the_hook_an_unsound_stream_gets_the_error_unless_none_of_it_was
     assert ["--middleware" in each["argv"] for each in site.starts] == [True, False, False, False]
 
 
-def test_a_sampled_grammar_ends_in_an_error_that_clients_retry(site):
+def test_a_sampled_grammar_ends_in_an_error_without_waiting_and_a_greedy_one_goes_on(site):
     guard = site.serving("--gateway")
     site.fault(request="client", token=2, once=True)
+    assert '"error"' not in guard.chat(**SAMPLED_JSON | {"temperature": 0}).text
+    site.fault(request="client", token=2, once=True)
+    site.fault("hang", at="start")
     *_, error, done = events(guard.chat(**SAMPLED_JSON))
     assert (json.loads(error[6:])["error"]["code"], done) == (503, "data: [DONE]")
 
@@ -144,6 +133,7 @@ def test_a_killer_among_innocents_costs_two_restarts_and_no_remedy(site, death):
     assert "died twice" in killer.text
     assert all(each.result().is_success for each in innocents)
     assert guard.chat("private words").status_code == 422
+    eventually(lambda: "see `guarded-vllm quarantine`" in site.run("status").stdout)
     assert (guard.wait_for("ready", 3)["remedies"], len(site.starts)) == ([], 3)
     incident = site.json("incidents", "last")
     assert incident["request"]["hash"] in killer.text

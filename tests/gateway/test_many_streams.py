@@ -13,13 +13,13 @@ import aiohttp
 import httpx
 import pytest
 from support.guard import eventually, free_port
+from support.streams import KEEP_ALIVE
 
 TEXT = "The cat 猫が窓のそばで眠っている。 sleeps 😺 on. ".encode()
 CLIENTS = 40
 LONGEST_STREAM = 120
 # The stand-in samples these anew after a cut, so they are lost, and the account has something to get wrong.
 FRAGILE = {"temperature": 1, "response_format": {"type": "json_object"}}
-WAITING = ": waiting for the engine"
 
 
 class Clients:
@@ -64,7 +64,10 @@ class Clients:
         else:
             assert text == TEXT[:tokens].decode()
         self.seen["ended"] += 1
-        self.seen["resumed"] += stream.startswith("data: ") and WAITING in stream
+        first_token_came_before_a_pause = KEEP_ALIVE.search(stream) and not KEEP_ALIVE.search(
+            stream.partition("\n")[0]
+        )
+        self.seen["resumed"] += bool(first_token_came_before_a_pause) and "error" not in events[-1]
         return True
 
 

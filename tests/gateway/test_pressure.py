@@ -120,7 +120,7 @@ def test_resumed_streams_wait_out_a_full_queue_and_a_new_request_gets_vllms_own_
         eventually(lambda: "num_requests_running 4" in guard.get("/metrics").text)
         assert site.run("reload", "--max-num-queued-tokens", 2).returncode == 0
     assert [each.result().text.count('"finish_reason":"length"') for each in streams] == [1] * 4
-    assert site.status["requests"]["resumed"] > 2
+    eventually(lambda: site.status["requests"]["resumed"] == 4)
     with ThreadPoolExecutor() as pool:
         answers = pool.map(lambda _: guard.chat(max_tokens=100).status_code, range(3))
         assert sorted(answers) == [200, 200, 503]

@@ -216,7 +216,11 @@ def assert_the_views_agree(world):
 
     # Every command ends exactly once.
     ended = [each.command for each in world.done if isinstance(each, actions.EndCommand)]
-    waiting = [*state.drains, *state.verifications, *([state.reload.command] if status.reloading else [])]
+    waiting = [
+        *state.waiting_drains,
+        *state.verifications,
+        *([state.reload.command] if status.reloading else []),
+    ]
     assert sorted(ended + [each for each in waiting if each != OWN_COMMAND]) == world.commands
 
 
@@ -246,7 +250,7 @@ def test_the_views_agree_after_every_step_and_a_stop_always_ends(beginning, seed
         world.now += 10
         random.choice(MOVES)(world, random.randrange(15))
         assert world.owed or world.state.phase in (*RUNNING, Phase.IDLE, Phase.ENDED)
-        assert world.owed or not world.state.drains
+        assert world.owed or not world.state.waiting_drains
         assert world.owed or world.state.reload_step in (None, "starting", "returning")
 
     starts = world.said(kind="starting")
@@ -257,5 +261,5 @@ def test_the_views_agree_after_every_step_and_a_stop_always_ends(beginning, seed
     assert world.said(kind="starting") == starts
     assert not world.engines
     assert not world.standbys
-    assert world.state.drains == world.state.verifications == ()
+    assert world.state.waiting_drains == world.state.verifications == ()
     assert all(each.outcome != "pending" for each in world.incidents)

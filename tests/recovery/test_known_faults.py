@@ -82,6 +82,10 @@ def test_the_response_goes_by_the_cost_by_what_the_user_set_and_by_the_off_switc
     assert list(responses(case, **options).values()) == [response]
 
 
+def test_a_cpu_is_known_to_have_no_fault_of_a_card():
+    assert "card" not in " ".join(prevented(Case("cpu", "0.32.0", DENSE).setup()).not_judged)
+
+
 def test_a_fork_that_hides_its_release_gets_nothing_that_depends_on_the_release():
     prevention = prevented(Case("h20", "0.1.dev1+gabc", HYBRID).setup())
     assert prevention.precautions == ()

@@ -66,4 +66,4 @@ def test_the_same_launch_still_finds_its_remedy_and_its_measurement(site):
     guard = site.serving("m", "-tp", 2)
     assert guard.events("ready")[0]["remedies"] == ["no-flashinfer-sampler"]
     assert site.json("plan", *site.launch, "m", "-tp", 2)["fallbacks"][0]["measured"]["starts"]
-    assert "Request   sha256" in site.run("incidents", "last").stdout
+    assert "Request   sha256" in site.run("incidents", "20261225-120951.2").stdout

@@ -141,7 +141,7 @@ def test_a_kill_during_a_reload_leaves_no_orphan_and_never_two_engines(site, ste
         if step == "finishing":
             eventually(lambda: "are held" in guard.said)
         if step == "starting":
-            eventually(lambda: "trial requests" in guard.said.partition("Releasing the standby")[2])
+            eventually(lambda: "trial requests" in guard.said.partition("The new launch is prepared")[2])
         pid = {"guard": guard.process, "old": site.starts[0], "new": new}[victim]
         with suppress(ProcessLookupError):
             os.kill(pid.pid if victim == "guard" else pid["pid"], signal.SIGKILL)
@@ -348,7 +348,7 @@ def test_a_reload_to_another_key_finishes_the_requests_that_came_with_the_old_on
         assert_ended(site.run("reload", "--api-key", "new-secret"), 0, "Change: the API key")
         assert guard.chat(headers=old_key).status_code == 401
     assert is_whole(long.result())
-    assert site.status["requests"]["resumed"] == 1
+    eventually(lambda: site.status["requests"]["resumed"] == 1)
 
 
 def test_a_stop_fails_where_a_signal_has_come_first_and_cuts_a_request(site):

@@ -125,7 +125,7 @@ def test_a_remedy_is_remembered_for_its_launch_until_reset(site):
 def test_a_reset_reaches_a_running_guard_at_its_next_start(site):
     learn(site)
     guard = site.serving()
-    assert "guarded-vllm reload" in site.run("reset", "no-flashinfer-sampler").stdout
+    assert "guarded-vllm restart" in site.run("reset", "no-flashinfer-sampler").stdout
     site.kill_engine()
     assert remedies_when_ready(guard, 2) == []
 

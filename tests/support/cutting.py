@@ -36,8 +36,8 @@ def assert_same(cut, uncut):
 
 
 @contextmanager
-def clients_of(guard):
-    how = {"api_key": "none", "max_retries": 0}
+def clients_of(guard, **more):
+    how = {"api_key": "none", "max_retries": 0, **more}
     with (
         openai.OpenAI(base_url=f"{guard.url}/v1", **how) as one,
         anthropic.Anthropic(base_url=guard.url, **how) as other,

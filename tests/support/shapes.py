@@ -124,9 +124,9 @@ WITH_TOOLS = {
         response_format={"type": "json_schema", "json_schema": {"name": "place", "schema": PLACE}},
     ),
     "completion": completion("Once upon a time"),
-    "completion, stop": completion(COUNTING, stop=["16, 17,"], max_tokens=60),
+    "completion, stop": completion(COUNTING, stop=["23, 24,"], max_tokens=60),
     "completion, stop kept": completion(
-        COUNTING, stop=["16, 17,"], max_tokens=60, extra_body={"include_stop_str_in_output": True}
+        COUNTING, stop=["23, 24,"], max_tokens=60, extra_body={"include_stop_str_in_output": True}
     ),
     "completion, echo and logprobs": completion("Once upon a time", echo=True, logprobs=1),
     "completion, two prompts": completion(["Once upon a time", COUNTING]),
@@ -142,7 +142,6 @@ WITH_REASONING_AND_LORA = {
     "chat, reasoning": chat(THOUGHT, max_tokens=60),
     "response, reasoning": response(THOUGHT, max_output_tokens=60),
     "message, reasoning": message(THOUGHT, max_tokens=60),
-    "chat, no LoRA": chat(STORY, max_tokens=40),
     "chat, LoRA": chat(STORY, model="mine", max_tokens=40, extra_body={"ignore_eos": True}),
 }
 

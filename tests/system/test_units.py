@@ -106,10 +106,11 @@ def test_the_template_serves_beside_another_users_service_and_has_a_watchdog(gue
     guest.run(f"systemctl stop {TEMPLATE}")
 
 
-def test_a_stop_is_clean(guest, generated):
+def test_a_stop_drains_first_and_is_clean(guest, generated):
     guest.run(f"systemctl stop {GENERATED}")
     assert shown(guest, GENERATED, "Result", "ExecMainStatus") == ["success", "0"]
-    guest.wait_until(f"journalctl -u {GENERATED}", "guarded-vllm: Stopped.")
+    journal = guest.wait_until(f"journalctl -u {GENERATED}", "guarded-vllm: Stopped.")
+    assert "guarded-vllm: No request is left." in journal
     assert guest.attempt("pgrep -u alice; ls /dev/shm").stdout == ""
 
 

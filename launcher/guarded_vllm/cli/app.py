@@ -15,6 +15,7 @@ from guarded_vllm.errors import GuardError
 LAUNCHING = ("up", "plan", "doctor", "drill", "unit", "reload")
 COMMANDS = (
     *LAUNCHING,
+    "restart",
     "drain",
     "undrain",
     "stop",

@@ -33,7 +33,7 @@ def running_instance(given: Options) -> Folder:
         )
     if len(running) > 1:
         names = ", ".join(each.name for each in running)
-        raise GuardError(f"Several instances are running ({names}). Choose one with --name and --state-dir.")
+        raise GuardError(f"Several instances are running ({names}). Choose one with --name or --state-dir.")
     return running[0]
 
 

@@ -29,7 +29,7 @@ DiagnosedRun = tuple[Diagnosis, str | None, list[Fallback]]
 @taking("profile", "vllm_version")
 def command(
     given: Options,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A log of vLLM; - is stdin.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A log of vLLM, or - for stdin.")],
     as_json: AsJson = False,
 ) -> None:
     """Name the cause and the remedy of each failure in a vLLM log."""

@@ -5,6 +5,7 @@ import typer
 from guarded_vllm.cli.instances import readable_instances
 from guarded_vllm.cli.output import show, show_json, show_known_faults, table
 from guarded_vllm.cli.parameters import AsJson, Words, taking
+from guarded_vllm.cluster.key import require_a_key_for_peers
 from guarded_vllm.launch.checks import run_checks
 from guarded_vllm.launch.checks.host import status_port
 from guarded_vllm.launch.checks.model import of_the_fit
@@ -19,6 +20,7 @@ from guarded_vllm.reporting.wording import what_a_stop_cuts
 def command(given: Options, words: Words = None, as_json: AsJson = False) -> None:
     """Check this machine for a launch. If it cannot work, exit as `up` would."""
     setup = resolve(given, words or [], os.environ, command="doctor")
+    require_a_key_for_peers(setup.options)
     prevention = prevented(setup)
     processes, address = _running_instance(setup)
     report = run_checks(setup, processes, address, is_thorough=True)

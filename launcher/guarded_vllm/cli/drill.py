@@ -31,10 +31,10 @@ def command(
     given: Options,
     words: Words = None,
     only: Annotated[
-        list[str] | None, typer.Option(metavar="REMEDY", help="Drill only this. May be repeated.")
+        list[str] | None, typer.Option(metavar="REMEDY", help="Try only this remedy. May be repeated.")
     ] = None,
     load_seconds: Annotated[
-        float, typer.Option(metavar="S", min=0.1, max=3600, help="How long each is loaded.")
+        float, typer.Option(metavar="S", min=0.1, max=3600, help="Seconds of load for each measurement.")
     ] = 10,
     request: Annotated[
         Path | None,
@@ -42,7 +42,7 @@ def command(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Boot a launch and then each of its fallbacks, and measure them."""
+    """Start a launch as it is and then with each remedy, and measure its speed."""
     setup = resolve(given, words or [], os.environ)
     if not setup.options.may.change_the_launch:
         raise GuardError("A drill applies each remedy, so it cannot run under --observe. Add --no-observe.")

@@ -28,7 +28,9 @@ COLLECT_ENV_TIMEOUT = 120
 def command(
     given: Options,
     wanted: Annotated[str | None, typer.Argument(metavar="[ID]", help="An incident's id, or `last`.")] = None,
-    markdown: Annotated[bool, typer.Option("--markdown", help="A report for vLLM's bug tracker.")] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print a report for vLLM's bug tracker.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the failures, or show one."""
@@ -54,6 +56,8 @@ def _the_one(wanted: str, instances: list[InstanceFiles]) -> tuple[InstanceFiles
         for files in instances
         for each in [each for each in files.incidents() if wanted in ("last", each.id)][-1:]
     ]
+    if not found and wanted == "last":
+        raise GuardError("No incident has been recorded. If `up` was given --state-dir, give it here too.")
     if not found:
         raise GuardError(f"There is no incident {wanted!r}. `guarded-vllm incidents` lists them.")
     if wanted != "last" and len(found) > 1:

@@ -38,7 +38,7 @@ class Setting:
 
 @taking()
 def command(given: Options, words: Words = None, as_json: AsJson = False) -> None:
-    """Show what `up` would run and what it would fall back to. Starts nothing."""
+    """Show what `up` would run, whether it fits, and its known faults. Start nothing."""
     setup = resolve(given, words or [], os.environ, command="plan")
     prevention = prevented(setup)
     context = prevention.context
@@ -91,6 +91,8 @@ def command(given: Options, words: Words = None, as_json: AsJson = False) -> Non
     show_known_faults(prevention.met)
     if upgrade:
         show("", f"Compared with vLLM {upgrade.from_version}:", *indented(upgrade.lines))
+    elif setup.given.vllm_version:
+        show("", "No other version is compared. To preview an upgrade, give the running --port or --name.")
     show("", "Settings:")
     for each in _settings(launch):
         show(f"  {each.setting}  [{each.origin}]", *indented(indented([each.reason, each.source])))
@@ -105,9 +107,9 @@ def command(given: Options, words: Words = None, as_json: AsJson = False) -> Non
             *(f"  {name}: left out after its probation; it comes back if its fault does" for name in left_out)
         )
     if not setup.options.may.change_the_launch:
-        show("", "Under --observe the fallbacks are only named in incidents, and none is taken.")
+        show("", "Under --observe the remedies are only named in incidents, and none is taken.")
     show(
-        "", "Fallbacks, in order; the cause decides which apply:" if options else "No fallback is permitted."
+        "", "After a failure, its cause picks from these remedies:" if options else "No remedy is permitted."
     )
     for fallback in options:
         show(*indented(_described(fallback, measured.get(fallback.name))))

@@ -17,16 +17,16 @@ def command(given: Options, as_json: AsJson = False) -> None:
             "Choose one instance with --name, and --state-dir if need be. `guarded-vllm status` lists them."
         )
     (files,) = found
+    stop = f"`guarded-vllm stop --name {files.folder.name}`"
     if files.folder.has_live_guard():
-        raise GuardError(
-            f"The instance {given.name} is running. End it with `guarded-vllm stop` first.", Exit.TRY_LATER
-        )
+        raise GuardError(f"The instance {given.name} is running. End it with {stop} first.", Exit.TRY_LATER)
     mark = files.folder.claim(as_guard=False)
     records = [Leftovers(mark), *filter(None, (each.load() for each in files.all_processes()))]
     if pids := sorted({each.pid for left in records for each in left.tree().members()}):
         listed = " ".join(map(str, pids))
         raise GuardError(
-            f"Its guard was killed, and vLLM still runs. End these processes first: {listed}", Exit.TRY_LATER
+            f"Its guard was killed, and vLLM still runs. End it with {stop} first: {listed}",
+            Exit.TRY_LATER,
         )
     try:
         files.remove()

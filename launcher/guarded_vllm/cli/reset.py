@@ -1,3 +1,4 @@
+import sys
 from typing import Annotated
 
 import typer
@@ -15,7 +16,9 @@ from guarded_vllm.state.instance_files import InstanceFiles
 @taking("name", "state_dir")
 def command(
     given: Options,
-    remedy: Annotated[str | None, typer.Argument(metavar="[REMEDY]", help="Default: all of them.")] = None,
+    remedy: Annotated[
+        str | None, typer.Argument(metavar="[REMEDY]", help="The remedy to forget. Default: all.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Forget learned remedies. A running engine keeps them until its next start."""
@@ -24,6 +27,14 @@ def command(
         raise GuardError(
             "No such instance was found. Check --name and --state-dir against `guarded-vllm status`."
         )
+    if (
+        len(instances) > 1
+        and not (given.name or remedy or as_json)
+        and sys.stdin.isatty()
+        and sys.stdout.isatty()
+    ):
+        listed = ", ".join(each.folder.name for each in instances)
+        typer.confirm(f"Forget the remedies of all these instances: {listed}?", abort=True)
     forgotten = [(files.folder, names) for files in instances if (names := _forget(files, remedy))]
     if remedy and not forgotten:
         RemedyBook().require([remedy], "reset")
@@ -31,7 +42,8 @@ def command(
         show_json({"forgotten": {folder.name: names for folder, names in forgotten}})
         return
     for folder, names in forgotten:
-        later = " Run `guarded-vllm reload` to start without them." if folder.has_live_guard() else ""
+        restart = f" Run `guarded-vllm restart --name {folder.name}` to start without them."
+        later = restart if folder.has_live_guard() else ""
         show(f"{folder.name}: forgot {', '.join(names)}.{later}")
     if not forgotten:
         show("No such remedy was learned." if remedy else "No remedy was learned.")

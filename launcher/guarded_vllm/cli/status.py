@@ -17,7 +17,7 @@ from guarded_vllm.recovery.history import AppliedRemedy
 from guarded_vllm.recovery.learned import Entry, Learned
 from guarded_vllm.recovery.measured import Measurement
 from guarded_vllm.reporting.times import duration, moment
-from guarded_vllm.reporting.wording import account, answer_result, named, standing
+from guarded_vllm.reporting.wording import account, answer_result, named, origin, standing
 from guarded_vllm.state.control_socket import ControlRequest, ask_guard
 from guarded_vllm.state.folder import Folder
 from guarded_vllm.state.instance_files import InstanceFiles
@@ -33,7 +33,26 @@ class Instance:
 
     @property
     def was_killed(self) -> bool:
-        return not self.alive and self.status.exit_code is None
+        return not self.alive and self.status.lacks_an_end
+
+    @property
+    def needs_no_attention(self) -> bool:
+        status = self.status
+        has_wrong_answers = status.answers and status.answers.verdict == "wrong"
+        lacks_a_peer = any(each not in ("ready", "this instance") for each in status.peers.values())
+        worth_showing = (
+            status.remedies,
+            status.errors,
+            status.resting,
+            status.quarantined,
+            status.reloading,
+            status.reload_arguments,
+            status.corrupted_requests,
+            status.useless_speculation,
+            has_wrong_answers,
+            lacks_a_peer,
+        )
+        return self.alive and status.is_ready and not any(worth_showing)
 
 
 @taking("name", "state_dir")
@@ -53,7 +72,9 @@ def command(
         named = f" named {given.name!r}" if given.name else ""
         show(f"No instance{named} was found. If `up` was given --state-dir, give it here too.")
     else:
-        for each in instances:
+        brief = [each for each in instances if len(instances) > 1 and each.needs_no_attention]
+        show(*table([_in_one_line(each) for each in brief]))
+        for each in (each for each in instances if each not in brief):
             show(f"{each.status.name}: {_headline(each)}", *indented(table(list(_rows(each)))))
     raise typer.Exit(0 if instances and all(each.status.is_ready for each in instances) else 1)
 
@@ -106,7 +127,7 @@ def _fields(instance: Instance) -> dict[str, object]:
 def _headline(instance: Instance) -> str:
     status = instance.status
     if instance.was_killed:
-        return "failed: its guard is dead, and was not asked to stop. The next `up` clears what it left."
+        return f"failed: its guard is dead. `guarded-vllm stop --name {status.name}` ends what it left."
     if not status.pid:
         return (
             f"unknown: its guard is alive, but has stored no status. Is the disk of {instance.folder} full?"
@@ -129,6 +150,16 @@ def _headline(instance: Instance) -> str:
     return f"{status.state} ({status.phase})" if status.phase and instance.alive else status.state
 
 
+def _in_one_line(instance: Instance) -> tuple[str, ...]:
+    status = instance.status
+    headline = f"{status.name}: {_headline(instance)}"
+    return headline, _model_and_address(status), status.cards, f"restarts: {status.restarts}"
+
+
+def _model_and_address(status: Status) -> str:
+    return " at ".join(filter(None, [status.model or "vLLM's default", status.address]))
+
+
 def _rows(instance: Instance) -> Iterator[tuple[str, str]]:
     status = instance.status
     cause = instance.status.last_cause
@@ -137,7 +168,9 @@ def _rows(instance: Instance) -> Iterator[tuple[str, str]]:
         return
     for number, line in enumerate(status.exit_message):
         yield "" if number else "it said", line
-    yield "model", " at ".join(filter(None, [status.model or "vLLM's default", status.address]))
+    yield "model", _model_and_address(status)
+    if status.cards:
+        yield "cards", status.cards
     yield "vLLM", f"{status.vllm_version or 'of unknown version'}, profile {status.profile}"
     if instance.alive:
         yield "guard", f"pid {status.pid}, up {duration(time.time() - status.started_at)}"
@@ -152,6 +185,10 @@ def _rows(instance: Instance) -> Iterator[tuple[str, str]]:
     yield "restarts", str(status.restarts)
     if status.requests:
         yield "requests", account(status.requests)
+    if instance.alive and status.quarantined:
+        yield "quarantine", f"some requests are refused ({status.quarantined}); see `guarded-vllm quarantine`"
+    for address, condition in status.peers.items() if instance.alive else ():
+        yield "peer", f"{address}: {condition}"
     if status.answers:
         yield "answers", f"At {moment(status.answers.at)}: {answer_result(status.answers)}"
     if status.corrupted_requests:
@@ -162,9 +199,12 @@ def _rows(instance: Instance) -> Iterator[tuple[str, str]]:
         yield "", f"See: guarded-vllm incidents {status.last_incident} {shlex.join(where)}"
     for each in status.latest_remedies:
         measured = f"; {instance.measured[each.name]}" if each.name in instance.measured else ""
-        yield "remedy", f"{each}, since {moment(each.since)}, after the failure {each.signature!r}"
+        since = f"since {moment(each.since)}, " if each.since else ""
+        yield "remedy", f"{each}, {since}{origin(each)}"
         yield "", f"cost: {each.cost}{measured}"
         yield "", standing(each)
+    if status.remedies:
+        yield "for replicas", " ".join(each.as_option for each in status.latest_remedies)
     for name in status.left_out:
         yield "left out", f"{name}, after its probation; it comes back if its fault does"
     if status.observing:

@@ -1,4 +1,4 @@
-"""The key with which a follower signs its reports."""
+"""The key with which a follower signs its reports, and peers prove themselves to each other."""
 
 import hmac
 import os
@@ -6,7 +6,8 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from guarded_vllm.launch.options import config_folder
+from guarded_vllm.errors import GuardError
+from guarded_vllm.launch.options import Options, config_folder
 
 KEY_VARIABLE = "GUARDED_VLLM_NODE_KEY"
 SIGNATURE_HEADER = "X-Guarded-Vllm-Signature"
@@ -31,6 +32,14 @@ def leaders_key() -> bytes:
             key_file().touch(mode=0o600, exist_ok=False)
             key_file().write_text(secrets.token_hex(32) + "\n")
     return node_key()
+
+
+def require_a_key_for_peers(options: Options) -> None:
+    if options.gateway_peer and not node_key():
+        raise GuardError(
+            f"--gateway-peer needs a node key. Make one with `openssl rand -hex 32`, and give it to every "
+            f"replica in {KEY_VARIABLE} or in {key_file()}."
+        )
 
 
 def signature(key: bytes, body: bytes) -> str:

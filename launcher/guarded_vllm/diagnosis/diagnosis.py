@@ -24,6 +24,7 @@ Category = Literal[
     "none",
 ]
 
+GUARD_DIED = "guard-died"
 HOOK_FAILED = "resume-hook-failed"
 
 

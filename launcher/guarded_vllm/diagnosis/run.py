@@ -17,6 +17,11 @@ from guarded_vllm.launch.model import Model
 
 MOST_FINDINGS = 200
 LONGEST_EVIDENCE = 600
+PROBABLY_KILLED = "A process of vLLM ended without a word, as it does after a signal from outside."
+ADVICE_FOR_A_FIXED_CACHE = (
+    "Raise --kv-cache-memory-bytes, which fixes the size of the cache, or leave it out. "
+    "A lower --max-model-len needs less."
+)
 _SAME_TRACEBACK = 300  # lines
 
 
@@ -177,11 +182,9 @@ class Run:
             return replace(
                 found, remedies=(), only_these=seen.silence == "unseen", passing=seen.silence == "unseen"
             )
-        return (
-            replace(found, from_outside=True)
-            if found.category == "unexplained" and self._was_killed()
-            else found
-        )
+        if found.category == "unexplained" and not found.from_outside and self._was_killed():
+            return replace(found, from_outside=True, explanation=PROBABLY_KILLED)
+        return found
 
     def _was_survivable(self, finding: Finding) -> bool:
         """Beside a kill, an exception of a background thread, or a stray one in service, explains nothing."""
@@ -230,7 +233,7 @@ class Run:
             signature.category,
             signature.name,
             signature.explanation,
-            signature.advice,
+            self._advice_for(signature),
             evidence=(cause.text + cause.following if signature.continues else cause.text)[:LONGEST_EVIDENCE],
             line=cause.line,
             names=tuple(dict.fromkeys([*signature.names, *suspects])),
@@ -242,6 +245,12 @@ class Run:
             from_outside=signature.from_outside,
             cache_folders=self._cache_folders_of(cause) if signature.category == "compile" else (),
         )
+
+    def _advice_for(self, signature: Signature) -> str:
+        """With a cache of fixed size, vLLM ignores the share of memory."""
+        is_about_its_size = signature.name in ("context-does-not-fit", "no-room-for-cache")
+        is_fixed = is_about_its_size and "kv-cache-memory-bytes" in self.launch().flags
+        return ADVICE_FOR_A_FIXED_CACHE if is_fixed else signature.advice
 
     def _cache_folders_of(self, cause: Finding) -> tuple[str, ...]:
         named = markers().cache_folder.findall(f"{cause.frames} {cause.text}")

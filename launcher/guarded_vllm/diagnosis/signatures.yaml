@@ -1,4 +1,4 @@
-# What vLLM's failures look like. docs/profiles.md explains each key.
+# What vLLM's failures look like. docs/signatures.md explains each key.
 #
 # On one line, the first signature that matches wins, so the particular ones stand before the general.
 # Across lines, the best rank wins, and within a rank the earliest line.

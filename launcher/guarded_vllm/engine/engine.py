@@ -198,7 +198,7 @@ class Engine:
             grace = max(vendor.stop_grace, STOP_GRACE if drains else STOP_GRACE_WHILE_STARTING)
             await self._resources.scan()
             child.send(signal.SIGTERM)  # A signal to the whole group would cut vLLM's drain short.
-            timeout = asyncio.sleep(grace + (self.launch.drain_seconds if drains else 0), 0)
+            timeout = asyncio.sleep(grace + (self.launch.shutdown_timeout if drains else 0), 0)
             await first_of(child.exit_status(), self.hurry.wait(), timeout)
         grace = max(vendor.kill_grace, 0 if ending == "kill" else ORPHAN_GRACE)
         while survivors := await self._resources.clear(grace, self.hurry):

@@ -36,6 +36,8 @@ class ServedModel:
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     socket_paths: tuple[str, ...] = ()
     """The gateway reaches the engine by the first of these that exists."""
+    fingerprint: str | None = None
+    """It stands for the model's files, where the guard could read them."""
 
 
 @dataclass(frozen=True)

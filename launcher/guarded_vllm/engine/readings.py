@@ -283,7 +283,7 @@ class Readings:
         if not self._log.run.stopping:
             self._drain_ends = None
             return False
-        self._drain_ends = self._drain_ends or time.monotonic() + self._launch.drain_seconds + 10
+        self._drain_ends = self._drain_ends or time.monotonic() + self._launch.shutdown_timeout + 10
         return time.monotonic() < self._drain_ends
 
 

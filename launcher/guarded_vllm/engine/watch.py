@@ -9,6 +9,7 @@ from functools import partial
 from typing import NoReturn
 
 from guarded_vllm.cluster.followers import Followers
+from guarded_vllm.cluster.key import node_key
 from guarded_vllm.diagnosis.run import Observation
 from guarded_vllm.engine.activity import engine_cores
 from guarded_vllm.engine.answer_check import AnswerCheck, Outcome
@@ -35,6 +36,7 @@ from guarded_vllm.launch.facts import has_feature
 from guarded_vllm.launch.launch import Launch
 from guarded_vllm.launch.model import Model
 from guarded_vllm.launch.model_files import sampling_defaults, served_model
+from guarded_vllm.launch.weight_files import fingerprint
 from guarded_vllm.process.files import PinnedSocket
 from guarded_vllm.process.procfs import exit_statuses
 from guarded_vllm.process.spawner import Child
@@ -239,8 +241,10 @@ class Watch:
         return "it took too long" if problem is None else problem
 
     def _served_model(self, client: EngineClient, model: Model) -> ServedModel:
-        if self._services.setup.options.gateway and not model.folder:
+        has_a_gateway = self._services.setup.options.gateway
+        if has_a_gateway and not model.folder:
             model = served_model(self._launch)  # This start has downloaded it.
+        can_be_a_peer = has_a_gateway and node_key()
         return ServedModel(
             client.model,
             client.context,
@@ -248,6 +252,7 @@ class Watch:
             str(model.config.get("model_type", "")),
             sampling_defaults(self._launch, model),
             (str(self._launch.text("uds")), self._socket.path_for_others) if self._socket else (),
+            fingerprint(model.folder) if model.folder and can_be_a_peer else None,
         )
 
     def _report_progress(self, stage: str) -> None:

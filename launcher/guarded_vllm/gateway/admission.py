@@ -1,25 +1,31 @@
-"""Decide, with no I/O, which requests wait, which are refused, and in what order an engine gets them.
+"""Decide, with no I/O, which requests wait, go to a peer or are refused, and in what order the others run.
 
 The methods only take note. `advance` then says what to do, and `wake_at` when to ask again.
 """
 
 import math
+from collections.abc import Callable
 from itertools import zip_longest
 
 from guarded_vllm.gateway import refusals, routes
 from guarded_vllm.gateway.killer_search import KillerSearch
-from guarded_vllm.gateway.orders import Admit, Order, Refuse, ReportPassed
-from guarded_vllm.gateway.request import SMALL_BODY, ClientRequest
+from guarded_vllm.gateway.orders import Admit, HandOver, Order, Refuse, ReportPassed, Turn
+from guarded_vllm.gateway.request import SMALL_BODY, ClientRequest, EngineName
 from guarded_vllm.gateway.suspects import MOST_SUSPECTS, LastRequests, Suspects
-from guarded_vllm.gateway.wire import Crash
+from guarded_vllm.gateway.wire import Crash, ServedModels
 from guarded_vllm.launch.options import Options
 
 MOST_DEATHS = 4
+PEERS_VERDICT_WITHIN = 3.0
 RELEASE_EVERY = 0.02
 
 
 class Admission:
-    def __init__(self, options: Options) -> None:
+    def __init__(
+        self,
+        options: Options,
+        peer_for: Callable[[ClientRequest, float], EngineName | None] = lambda *_: None,
+    ) -> None:
         self.suspects = Suspects()
         self.search = KillerSearch(
             options.gateway_isolation_seconds if options.may.isolate_requests else 0, self.suspects
@@ -28,13 +34,16 @@ class Admission:
         self.is_drained = False
         self.holds_new_requests = False
         self.quarantined: frozenset[str] = frozenset()
+        self.models = ServedModels()
         self.present: dict[ClientRequest, int] = {}
         """Each request has its place in the order of arrival."""
         self.running: set[ClientRequest] = set()
+        self.at_peers: set[ClientRequest] = set()
         self.wake_at = math.inf
         self.longest_hang = max(options.startup_timeout, options.stall_timeout)
         """The guard ends a hung engine within this time."""
         self._options = options
+        self._peer_for = peer_for
         self._engine_is_up = False
         self._arrivals = 0
         self._waiting_since: dict[ClientRequest, float] = {}
@@ -49,6 +58,10 @@ class Admission:
     def is_open(self) -> bool:
         is_shut = self.closed_because or self.holds_new_requests
         return self._engine_is_up and not is_shut and self.search.step == "off"
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting_since)
 
     def longest_present_wait(self, now: float) -> float:
         return max(
@@ -90,7 +103,7 @@ class Admission:
     def left(self, request: ClientRequest, now: float) -> list[Order]:
         del self.present[request]
         self._take_off_the_engine(request, now)
-        self._waiting_since.pop(request, None)
+        request.seconds_held += now - self._waiting_since.pop(request, now)
         manner = self.suspects.clear(request) if request.succeeded and request.is_inference else None
         return [ReportPassed(manner)] if manner else []
 
@@ -110,11 +123,13 @@ class Admission:
             return Refuse(request, refusals.unavailable(self.closed_because or refusals.NOT_READY))
         return self._admitting(request, now)
 
-    def ask(self, request: ClientRequest, now: float) -> Admit | Refuse | None:
+    def ask(self, request: ClientRequest, now: float) -> Turn | None:
         """The request wants the engine, for the first time or again. None means that it waits."""
+        if self.is_drained and request in self.at_peers:  # If that peer was only killed, another may take it.
+            request.not_before = now + PEERS_VERDICT_WITHIN
         self._take_off_the_engine(request, now)
-        if refusal := self.refusal_of(request, now):
-            return Refuse(request, refusal)
+        if turn := self._turn_without_our_engine(request, now):
+            return turn
         if self._is_open_to(request) and now >= request.not_before and not self.search.wants(request, now):
             return self._admitting(request, now)
         if not self.has_space_for(request):
@@ -125,9 +140,9 @@ class Admission:
     def advance(self, now: float) -> list[Order]:
         orders: list[Order] = []
         for request in list(self._waiting_since):
-            late = refusals.waited_too_long() if now >= self._deadline_of(request) else None
-            if refusal := self.refusal_of(request, now) or late:
-                orders.append(self._ending_the_wait(Refuse(request, refusal), now))
+            late = Refuse(request, refusals.waited_too_long()) if now >= self._deadline_of(request) else None
+            if turn := self._turn_without_our_engine(request, now) or late:
+                orders.append(self._ending_the_wait(turn, now))
         wake_times = [math.inf]
         if self._engine_is_up and not self.holds_new_requests:
             waiting = {
@@ -164,7 +179,7 @@ class Admission:
         self._released += 1
         return [self._ending_the_wait(Admit(each), now) for each in in_turns[:batch]]
 
-    def _ending_the_wait(self, order: Admit | Refuse, now: float) -> Order:
+    def _ending_the_wait(self, order: Turn, now: float) -> Order:
         order.request.seconds_held += now - self._waiting_since.pop(order.request)
         return self._admitting(order.request, now) if isinstance(order, Admit) else order
 
@@ -180,6 +195,7 @@ class Admission:
         if request in self.running and is_unfinished and len(self._left_since_output) < MOST_SUSPECTS:
             self._left_since_output[request] = now
         self.running.discard(request)
+        self.at_peers.discard(request)
 
     def _deadline_of(self, request: ClientRequest) -> float:
         return self._waiting_since[request] + self._options.gateway_hold_seconds - request.seconds_held
@@ -190,14 +206,41 @@ class Admission:
         return self.is_open or (self._engine_is_up and not self.closed_because and only_reads)
 
     def _is_drained_for(self, request: ClientRequest) -> bool:
-        is_new_work = request.loads_the_engine and request.came_while_drained
+        # A drain does not wait for the requests at peers, so they may not come back.
+        is_new_work = request.loads_the_engine and (
+            request.came_while_drained or any(each.gateway for each in request.engines)
+        )
         return self.is_drained and (is_new_work or request.route in routes.HEALTH)
 
-    def refusal_of(self, request: ClientRequest, now: float) -> refusals.Refusal | None:
-        if self._is_drained_for(request):
-            return refusals.unavailable(refusals.DRAINED)
-        closed = refusals.unavailable(self.closed_because) if self.closed_because else None
-        return self.refusal_of_the_body(request, now) or closed
+    def _turn_without_our_engine(self, request: ClientRequest, now: float) -> HandOver | Refuse | None:
+        if refusal := self.refusal_of_the_body(request, now):
+            return Refuse(request, refusal)
+        is_drained = self._is_drained_for(request)
+        if self._is_open_to(request) and not is_drained:
+            return None
+        is_too_late = self.closed_because and not (request.engines or request.was_held)
+        if not is_too_late and (peer := self._peer_for(request, now)):
+            self.at_peers.add(request)
+            request.was_admitted = True
+            request.was_rejected = False
+            return HandOver(request, peer)
+        if self.closed_because:
+            return Refuse(request, refusals.unavailable(self.closed_because))
+        if is_drained:
+            return (
+                Refuse(request, refusals.unavailable(refusals.DRAINED)) if now >= request.not_before else None
+            )
+        refusal = self._refusal_by_the_next_launch(request)
+        return Refuse(request, refusal) if refusal else None
+
+    def _refusal_by_the_next_launch(self, request: ClientRequest) -> refusals.Refusal | None:
+        """Give now the error that a wait would only put off."""
+        past = request.past
+        if past and not past.is_a_peers and past.made_by.model_key != self.models.model_key:
+            return refusals.unavailable(refusals.ANOTHER_MODEL)
+        if self.models.removed and request.model in self.models.removed:
+            return refusals.model_removed(request.model)
+        return None
 
     def refusal_of_the_body(self, request: ClientRequest, now: float) -> refusals.Refusal | None:
         if request.is_convicted or (request.is_inference and request.hash in self.quarantined):

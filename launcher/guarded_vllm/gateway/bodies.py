@@ -107,7 +107,7 @@ class Upload:
         if self._received > self._largest:
             raise refusals.too_large(self._largest)
         self._digest.update(chunk)
-        if not chunk:
+        if not chunk and not self._request.is_from_a_peer:  # A peer states the hash of its client's body.
             self._request.hash = self._digest.hexdigest()
         return chunk
 

@@ -9,7 +9,10 @@ from aiohttp import HttpVersion11, web
 from guarded_vllm.gateway import refusals, routes, websocket
 from guarded_vllm.gateway.bodies import Budget, Upload
 from guarded_vllm.gateway.dispatcher import Dispatcher
-from guarded_vllm.gateway.proxy import Exchange, pass_through
+from guarded_vllm.gateway.passing_through import pass_through
+from guarded_vllm.gateway.peers import proofs
+from guarded_vllm.gateway.peers.peer import OFFER
+from guarded_vllm.gateway.proxy import Exchange
 from guarded_vllm.gateway.request import ClientRequest
 from guarded_vllm.gateway.resume.resumer import resumer_for
 from guarded_vllm.gateway.upstream import client_address
@@ -33,14 +36,39 @@ class RequestHandler:
             http.content_length or 0,
         )
         try:
+            if proofs.HEADER in http.headers:
+                return await self._answer_a_peer(http, request)
             if (response := self._answer_without_an_engine(http, request)) is None:
                 return await self._answer(http, request)
         except refusals.Refusal as refusal:
             response = _as_response(refusal)
-            if request.loads_the_engine and refusal.status != 401:
-                self._dispatcher.count(request, "lost" if refusal.by_a_death else "refused")
+            request.fate = refusal.fate if request.loads_the_engine else None
+        finally:
+            self._dispatcher.count(request)
         response.headers.update(self._dispatcher.instructions.access.cors.headers_for(http.headers))
         return response
+
+    async def _answer_a_peer(self, http: web.BaseRequest, request: ClientRequest) -> web.StreamResponse:
+        """Its request goes to our engine now or not at all, so nothing loops. vLLM judges the API key."""
+        dispatcher = self._dispatcher
+        own = dispatcher.peers.proofs
+        shown = http.headers[proofs.HEADER]
+        if own.is_a_greeting(shown):
+            offer = OFFER.dump_json(dispatcher.offer)
+            return web.Response(body=offer, headers={proofs.HEADER: own.of_an_offer(offer, shown)})
+        if not (body_hash := own.hash_proven_by(shown, dispatcher.offer.engine)):
+            response = _as_response(refusals.not_a_peer())
+            response.headers[proofs.HEADER] = proofs.PROTOCOL
+            return response
+        request.is_from_a_peer = True
+        request.hash = body_hash
+        if request.size > self._largest_body:
+            raise refusals.too_large(self._largest_body)
+        with dispatcher.visit(request), self._budget.account_for(request):
+            engine = dispatcher.at_once(request)
+            await _invite_the_body(http)
+            upload = Upload(http, request, self._largest_body)
+            return await self._exchange_for(http, request, upload).run_once(engine)
 
     def _answer_without_an_engine(self, http: web.BaseRequest, request: ClientRequest) -> web.Response | None:
         if self._dispatcher.has_an_engine:
@@ -68,7 +96,7 @@ class RequestHandler:
                 return await self._without_holding(http, request)
             self._dispatcher.require_space(request)
             if websocket.is_asked_for(http):
-                return await websocket.relay(http, await self._dispatcher.in_turn(request))
+                return await websocket.relay(http, await self._dispatcher.own_in_turn(request))
             with self._budget.account_for(request):
                 return await self._exchange(http, request)
 
@@ -76,6 +104,9 @@ class RequestHandler:
         upload = Upload(http, request, self._largest_body)
         await _invite_the_body(http)
         await upload.keep_if_it_fits(self._budget, partial(self._dispatcher.require_space, request))
+        return await self._exchange_for(http, request, upload).run()
+
+    def _exchange_for(self, http: web.BaseRequest, request: ClientRequest, upload: Upload) -> Exchange:
         request.client = client_address(http)
         request.content_type = http.headers.get("Content-Type", "")
         request.id = http.headers.get("X-Request-Id") or _new_id(request)
@@ -85,7 +116,7 @@ class RequestHandler:
             take_memory=partial(self._budget.takes_beside_the_body, request),
             may_buffer=self._may_buffer and request.is_kept,
         )
-        return await Exchange(http, request, upload, new_resumer, self._dispatcher).run()
+        return Exchange(http, request, upload, new_resumer, self._dispatcher)
 
     async def _without_holding(self, http: web.BaseRequest, request: ClientRequest) -> web.StreamResponse:
         """Nothing of it is kept, so a stranger costs no memory. vLLM itself judges the key."""

@@ -3,12 +3,18 @@
 from dataclasses import dataclass
 
 from guarded_vllm.gateway.refusals import Refusal
-from guarded_vllm.gateway.request import ClientRequest
+from guarded_vllm.gateway.request import ClientRequest, EngineName
 
 
 @dataclass(frozen=True)
 class Admit:
     request: ClientRequest
+
+
+@dataclass(frozen=True)
+class HandOver:
+    request: ClientRequest
+    peer: EngineName
 
 
 @dataclass(frozen=True)
@@ -45,4 +51,6 @@ class ReportPassed:
     manner: str
 
 
-Order = Admit | Refuse | Interrupt | SendTrial | NameSuspect | ReportPassed
+Turn = Admit | HandOver | Refuse
+"""Each of these ends a request's wait."""
+Order = Turn | Interrupt | SendTrial | NameSuspect | ReportPassed

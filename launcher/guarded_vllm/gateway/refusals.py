@@ -2,15 +2,18 @@
 
 import json
 
+from guarded_vllm.state.schemas import Fate
+
 DRAINED = "The server is out of rotation."
 NOT_READY = "The engine is starting or recovering."
+ANOTHER_MODEL = "The server has changed to another model, so this answer cannot go on."
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, kind: str, message: str, *, by_a_death: bool = False) -> None:
+    def __init__(self, status: int, kind: str, message: str, *, fate: Fate | None = "refused") -> None:
         super().__init__(message)
         self.status = status
-        self.by_a_death = by_a_death
+        self.fate = fate
         self.body = json.dumps(
             {"error": {"message": message, "type": kind, "param": None, "code": status}}
         ).encode()
@@ -30,7 +33,7 @@ def waited_too_long() -> Refusal:
 
 def too_many_deaths(count: int) -> Refusal:
     message = f"The engine died {count} times with this request in flight. Try again later."
-    return Refusal(503, "ServiceUnavailableError", message, by_a_death=True)
+    return Refusal(503, "ServiceUnavailableError", message, fate="lost")
 
 
 def upload_stalled() -> Refusal:
@@ -38,7 +41,16 @@ def upload_stalled() -> Refusal:
 
 
 def unauthorized() -> Refusal:
-    return Refusal(401, "AuthenticationError", "Unauthorized")
+    return Refusal(401, "AuthenticationError", "Unauthorized", fate=None)
+
+
+def not_a_peer() -> Refusal:
+    message = "Only a peer that holds this instance's node key may send that header."
+    return Refusal(403, "PermissionDeniedError", message, fate=None)
+
+
+def model_removed(name: str) -> Refusal:
+    return Refusal(404, "NotFoundError", f"The model `{name}` does not exist.")
 
 
 def too_large(limit: int) -> Refusal:
@@ -54,12 +66,12 @@ def quarantined(body_hash: str) -> Refusal:
 
 
 def passed_on(status: int, body: bytes) -> Refusal:
-    """Wrap the answer that vLLM gave when a stream that had begun was sent again."""
+    """Wrap the answer that vLLM gave to a stream whose head the client already has."""
     try:
         error = json.loads(body)["error"]
-        return Refusal(status, str(error["type"]), str(error["message"]))
+        return Refusal(status, str(error["type"]), str(error["message"]), fate=None)
     except (ValueError, LookupError, TypeError):
-        return unavailable(f"After a restart, vLLM answered with status {status}.")
+        return unavailable(f"After the wait, vLLM answered with status {status}.")
 
 
 def unanswered() -> Refusal:
@@ -67,5 +79,5 @@ def unanswered() -> Refusal:
         502,
         "BadGatewayError",
         "vLLM ended the connection without an answer. The request may have taken effect.",
-        by_a_death=True,
+        fate="lost",
     )

@@ -1,6 +1,8 @@
 """The client's side of one request."""
 
 import asyncio
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from aiohttp import ClientResponse, HttpVersion11, web
@@ -19,7 +21,7 @@ class Reply:
         self.is_event_stream = False
         self._request = request
         self._tasks = tasks
-        self._is_commenting = False
+        self._is_kept_alive = False
 
     @property
     def has_begun(self) -> bool:
@@ -32,13 +34,19 @@ class Reply:
     async def begin(self, answer: ClientResponse) -> None:
         """Send this answer's head, unless an earlier answer's was sent."""
         if not self.has_begun:
-            self.response = web.StreamResponse(
-                status=answer.status, reason=answer.reason, headers=end_to_end(answer.headers)
-            )
             self.is_event_stream = is_event_stream(answer)
-            if self._request.version < HttpVersion11:  # There, only the close marks the end of a stream.
-                self.response.force_close()
-            await self.response.prepare(self._request)
+            await self._send_the_head(answer.status, answer.reason, end_to_end(answer.headers))
+
+    async def begin_a_stream(self, headers: Mapping[str, str]) -> None:
+        """Send a stream's head before any engine has answered."""
+        self.is_event_stream = True
+        await self._send_the_head(200, None, {"Content-Type": "text/event-stream; charset=utf-8", **headers})
+
+    async def _send_the_head(self, status: int, reason: str | None, headers: Mapping[str, str]) -> None:
+        self.response = web.StreamResponse(status=status, reason=reason, headers=headers)
+        if self._request.version < HttpVersion11:  # There, only the close marks the end of a stream.
+            self.response.force_close()
+        await self.response.prepare(self._request)
 
     async def write(self, data: bytes) -> None:
         if not data:
@@ -58,21 +66,24 @@ class Reply:
         async for chunk in answer.content.iter_any():
             await self.write(chunk)
 
-    def keep_alive(self) -> None:
-        """From now on, comments keep a silent stream open."""
+    async def keep_alive(self, event_at: Callable[[float], bytes]) -> None:
+        """The first event goes at once, since a hang may have kept the stream silent for long already."""
 
-        async def comment() -> None:
+        async def keep_writing() -> None:
             with suppress(OSError):
                 while True:
-                    await self.write(b": waiting for the engine\n\n")
                     await asyncio.sleep(KEEP_ALIVE_EVERY)
+                    await self.write(event_at(time.time()))
 
-        if self.is_event_stream and not self._is_commenting:
-            self._is_commenting = True
-            self._tasks.start("Keeping a stream alive", comment, self)
+        if self.is_event_stream and not self._is_kept_alive:
+            self._is_kept_alive = True
+            self._tasks.start("Keeping a stream alive", keep_writing, self)
+            with suppress(OSError):
+                await self.write(event_at(time.time()))
 
-    def stop_commenting(self) -> None:
-        if self._is_commenting:
+    def stop_keeping_alive(self) -> None:
+        if self._is_kept_alive:
+            self._is_kept_alive = False
             self._tasks.cancel(self)
 
     def cut(self) -> None:

@@ -4,9 +4,10 @@ import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from guarded_vllm.gateway import routes
+from guarded_vllm.gateway.wire import Abilities
 from guarded_vllm.recovery.evidence import Suspect
 from guarded_vllm.state.schemas import Fate
 
@@ -19,6 +20,26 @@ _STREAMS = re.compile(rb'"stream"\s*+:\s*+(?!false|null)')
 _COUNTED = ("messages", "tools")
 _QUOTED = ("stream", "n", "max_tokens", "max_completion_tokens", "temperature", "top_p", "top_k", "logprobs")
 _NAMED = ("response_format", "structured_outputs", "prompt_logprobs", "prompt_embeds", "logit_bias", "stop")
+
+
+class EngineName(NamedTuple):
+    engine: int
+    gateway: str = ""
+    """It is empty for this instance's own engines."""
+
+
+class Past(NamedTuple):
+    """A client has tokens of its stream, so only an engine like the one that made them can go on."""
+
+    made_by: Abilities
+    is_a_peers: bool
+    needs_the_hook: bool
+
+    def fits_our_own(self, engine: Abilities) -> bool:
+        """A reload may change vLLM's version under a stream, since there is nowhere else to go."""
+        if self.is_a_peers:
+            return engine.past_fingerprint == self.made_by.past_fingerprint
+        return engine.model_key == self.made_by.model_key
 
 
 @dataclass(eq=False)
@@ -43,7 +64,19 @@ class ClientRequest:
     admitted_at: float = 0
     outage: int | None = None
     """The engine whose end last cut it or kept it waiting."""
-    fates: set[Fate] = field(default_factory=set)
+    was_held: bool = False
+    fate: Fate | None = None
+    """It is counted under this when it ends."""
+    is_counted: bool = False
+    is_from_a_peer: bool = False
+    """That peer holds it, resumes it and counts it, and this gateway does none of these."""
+    engines: list[EngineName] = field(default_factory=list)
+    """These have had it."""
+    passed_over: dict[EngineName, float] = field(default_factory=dict)
+    """Each of these peers has turned it down, and is not asked again before this time."""
+    past: Past | None = None
+    response_id: bytes = b""
+    """On the Responses API, a keep-alive has given the client this id, as JSON, before any engine did."""
     is_convicted: bool = False
     deaths: int = 0
     """It was a suspect of this many deaths that nothing else explains."""
@@ -71,6 +104,12 @@ class ClientRequest:
         """Ask this only once the body has been read."""
         return self.is_inference and bool(_STREAMS.search(self.body))
 
+    @cached_property
+    def model(self) -> str | None:
+        """It is "" where the body names none, and None where the body cannot be parsed."""
+        fields = self.fields()
+        return str(fields.get("model") or "") if fields else None
+
     def fields(self) -> dict[str, Any]:
         """Return nothing for a body that is no JSON object, or that would take long to parse."""
         if len(self.body) > LARGEST_PARSED or sum(map(self.body.count, (b",", b"["))) > MOST_VALUES_PARSED:
@@ -80,6 +119,10 @@ class ClientRequest:
         except (ValueError, RecursionError):
             return {}
         return fields if isinstance(fields, dict) else {}
+
+    def known_id(self) -> str:
+        """A client can also give its id in the body."""
+        return str(self.id or self.fields().get("request_id") or "")[:LONGEST_LABEL]
 
     def as_suspect(self) -> Suspect:
         fields = self.fields()
@@ -94,5 +137,5 @@ class ClientRequest:
             ),
             *(f"with {name}" for name in _NAMED if fields.get(name)),
         ]
-        labels = (self.id or fields.get("request_id"), fields.get("user"), self.client)
+        labels = (self.known_id(), fields.get("user"), self.client)
         return Suspect(self.hash, ", ".join(shape), *(str(each or "")[:LONGEST_LABEL] for each in labels))

@@ -1,4 +1,4 @@
-"""VLLM's routes by what may be done with them, from vllm/entrypoints/ in 0.10.1 to 0.35.0."""
+"""The routes of vLLM by what may be done with them, from vllm/entrypoints/ in 0.10.1 to 0.35.0."""
 
 import re
 

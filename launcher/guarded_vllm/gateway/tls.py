@@ -34,7 +34,7 @@ class Tls(NamedTuple):
         context.verify_mode = ssl.VerifyMode(self.verify_mode)
         if self.ciphers:
             context.set_ciphers(self.ciphers)
-        self._load_into(context)
+        self.load_into(context)
         return context
 
     def refreshed(self, context: ssl.SSLContext, last_change: float) -> float:
@@ -43,11 +43,23 @@ class Tls(NamedTuple):
             files = filter(None, (self.certificate, self.key, self.authorities))
             if (change := max(os.stat(file).st_ctime for file in files)) != last_change:  # noqa: PTH116
                 self.context()
-                self._load_into(context)
+                self.load_into(context)
                 return change
         return last_change
 
-    def _load_into(self, context: ssl.SSLContext) -> None:
+    def load_into(self, context: ssl.SSLContext) -> None:
         context.load_cert_chain(self.certificate, self.key, password="")  # Never prompt.
         if self.authorities:
             context.load_verify_locations(self.authorities)
+
+
+def context_for_peers(own: Tls | None) -> ssl.SSLContext:
+    """Replicas share a certificate or an authority. The certificate names the service, and no replica."""
+    if not own:
+        return ssl.create_default_context()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.load_verify_locations(own.certificate)
+    own.load_into(context)
+    return context

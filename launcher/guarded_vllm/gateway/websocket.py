@@ -7,8 +7,9 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from multidict import CIMultiDictProxy
 
 from guarded_vllm.gateway import refusals
+from guarded_vllm.gateway.own_engine import OwnEngine, url_of
 from guarded_vllm.gateway.reply import LONGEST_WRITE
-from guarded_vllm.gateway.upstream import Upstream, end_to_end, forwarded, url_of
+from guarded_vllm.gateway.upstream import end_to_end, forwarded
 from guarded_vllm.waiting import first_of
 
 LARGEST_MESSAGE = 16 << 20  # As uvicorn's.
@@ -20,14 +21,14 @@ def is_asked_for(request: web.BaseRequest) -> bool:
     return request.method == "GET" and request.headers.get("Upgrade", "").lower() == "websocket"
 
 
-async def relay(request: web.BaseRequest, upstream: Upstream) -> web.StreamResponse:
+async def relay(request: web.BaseRequest, upstream: OwnEngine) -> web.StreamResponse:
     offered = request.headers.get("Sec-WebSocket-Protocol", "").replace(",", " ").split()
     client: web.WebSocketResponse | None = None
     code = int(WSCloseCode.SERVICE_RESTART)
     reason = ""
     try:
-        with upstream.sending() as sending:
-            async with sending.session.ws_connect(
+        with upstream.sending():
+            async with upstream.session.ws_connect(
                 url_of(request.rel_url.raw_path_qs),
                 headers=end_to_end(CIMultiDictProxy(forwarded(request)), *_HANDSHAKE),
                 protocols=offered,

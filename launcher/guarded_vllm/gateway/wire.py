@@ -16,7 +16,7 @@ from guarded_vllm.launch.launch import Launch
 from guarded_vllm.launch.options import Options
 from guarded_vllm.recovery.evidence import Suspect
 from guarded_vllm.state.folder import Folder
-from guarded_vllm.state.schemas import KeptRequest, RequestCounts
+from guarded_vllm.state.schemas import Fate, KeptRequest, PeerCondition, RequestCounts
 
 LENGTH_BYTES = 4
 
@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     options: Options
     tls: Tls | None
     folder: Folder
+    node_key: bytes
 
 
 class Access(NamedTuple):
@@ -52,6 +53,19 @@ class Crash(NamedTuple):
     """By its counters, the engine had made no progress for this long when it was given up."""
 
 
+class Abilities(NamedTuple):
+    """What an engine can do with a stream. Peers tell each other this."""
+
+    defaults: ServerDefaults = ServerDefaults()
+    hooked_routes: tuple[str, ...] = ()
+    context: int | None = None
+    model_key: tuple[str | None, ...] = ()
+    past_fingerprint: tuple[str | None, ...] = ()
+    """It stands for the weights, the tokenizer and vLLM's version."""
+    identity: str = ""
+    """It stands for the whole launch. Suspicion against a request holds only while it stays the same."""
+
+
 class Target(NamedTuple):
     """An engine that has passed its shakedown."""
 
@@ -59,12 +73,21 @@ class Target(NamedTuple):
     launch: Launch
     """It holds only as much as says how to speak to the engine."""
     socket_paths: tuple[str, ...]
-    defaults: ServerDefaults
-    hooked_routes: tuple[str, ...] = ()
-    model_key: tuple[str | None, ...] = ()
-    identity: str = ""
-    """Suspicion against a request holds only while this stays the same."""
+    abilities: Abilities
     last_crash: Crash | None = None
+
+
+class ServedModels(NamedTuple):
+    """What the launch says of its model, which is known before an engine is up."""
+
+    names: frozenset[str] = frozenset()
+    """In a reload, these are the names of both launches."""
+    removed: frozenset[str] = frozenset()
+    """The reload that is under way takes these names away."""
+    model_key: tuple[str | None, ...] = ()
+    """That of the engine which serves, or else of the next."""
+    stores_responses: bool = False
+    identity: str = ""
 
 
 class Instructions(NamedTuple):
@@ -81,6 +104,9 @@ class Instructions(NamedTuple):
     """The hashes of the bodies to refuse."""
     outage: int = 0
     """The last engine to leave service. Its number names the outage that followed."""
+    blameless_end: int = 0
+    """The last engine whose end no request can have caused."""
+    models: ServedModels = ServedModels()
 
 
 class Ping(NamedTuple):
@@ -97,6 +123,9 @@ class Report(NamedTuple):
     is_open: bool = False
     """A new request would go to that engine at once."""
     unfinished: int = 0
+    at_peers: int = 0
+    """Of the unfinished requests, peers are serving this many."""
+    waiting: int = 0
     running: int = 0
     at_risk: int = 0
     """Of the running requests, this many might not go on with another engine."""
@@ -107,6 +136,15 @@ class Report(NamedTuple):
     """This suspect has the engine to itself."""
     alone_after: str = ""
     """The manner of the earlier death that it was at."""
+    peers: Mapping[str, PeerCondition] = {}
+
+
+class Ended(NamedTuple):
+    """A request that waited, or that a failure touched."""
+
+    request_id: str
+    waited: float | None
+    fate: Fate | None
 
 
 class Update(NamedTuple):
@@ -114,6 +152,7 @@ class Update(NamedTuple):
     report: Report
     counts: Mapping[int | None, RequestCounts]
     """What was added to the account since the last update, by outage. None stands for no outage."""
+    ended: tuple[Ended, ...] = ()
 
 
 class Passed(NamedTuple):

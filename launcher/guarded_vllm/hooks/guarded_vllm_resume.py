@@ -25,6 +25,8 @@ NOTE = PREFIX + b"["
 """A note is `[call, [[index, ids, more?], ...], more?]`, where `call` counts the calls of `generate`."""
 RESTARTS = PREFIX + b"restarts"
 """This stream cannot go on from its ids, so it is resumed only if it comes out the same again."""
+SAMPLES = PREFIX + b"samples"
+"""This follows RESTARTS where chance picks the tokens, so that the stream would not come out the same."""
 DIFFERS = PREFIX + b"differs"
 ABORTED = PREFIX + b"aborted"
 
@@ -102,6 +104,11 @@ class _Stream:
         """The comment goes out ahead of the next event."""
         self._unsent.append(comment + b"\n\n")
 
+    def tell_that_it_restarts(self, params: Any) -> None:
+        self.tell(RESTARTS)
+        if params.temperature > 0 and params.seed is None and params.top_k != 1:
+            self.tell(SAMPLES)
+
     def note(self, call: int, output: Any, *, is_first: bool) -> None:
         if any(each.finish_reason in ("abort", "error") for each in output.outputs):
             self.tell(ABORTED)
@@ -130,12 +137,12 @@ def _generate(client: Any, generate: Callable[..., Outputs], *arguments: Any, **
         return generate(*arguments, **options)
     prompt, params, request_id = arguments
     if not (isinstance(prompt, dict) and prompt.get("type") in ("token", "multimodal")):
-        stream.tell(RESTARTS)  # Embeddings and an encoder's input cannot be extended by ids.
+        stream.tell_that_it_restarts(params)  # Embeddings and an encoder's input cannot be extended by ids.
         return generate(*arguments, **options)
     call = stream.calls
     stream.calls = stream.calls + 1
     if _needs_the_whole_answer(params):
-        stream.tell(RESTARTS)
+        stream.tell_that_it_restarts(params)
     if call not in stream.past:
         return _noted(stream, call, generate(*arguments, **options), is_first=True)
     tokenizer = client.output_processor.tokenizer if params.detokenize else None

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, model_validator
 
 from guarded_vllm.datafiles import Schema
 from guarded_vllm.errors import suggestion
@@ -99,6 +99,9 @@ class CardCondition(Schema):
 
 class Condition(Schema):
     """Every key that is given must hold. docs/profiles.md explains them."""
+
+    # Built at once, its validator is shared by all the schemas that hold a condition.
+    model_config = ConfigDict(defer_build=False)
 
     versions: Versions = ""
     platforms: tuple[Platform, ...] = ()

@@ -71,6 +71,7 @@ def _parts(condition: Condition, launch: Launch) -> Iterator[Truth]:
     yield launch.platform in (condition.platforms or [launch.platform])
     if condition.devices is not None:
         yield patterns.fits(launch.world_size, condition.devices)
+    yield not (condition.card and launch.platform == "cpu")
     for name, expected in condition.card or ():
         if expected is not None:
             value = getattr(launch.card, name)

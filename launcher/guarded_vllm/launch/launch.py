@@ -25,6 +25,8 @@ _MATTERS = re.compile(
     r"|ZE|ZES|CCL|SYCL|UR|ONEAPI|FI|I_MPI|HSA|HIP|ROCR|ROCM|OMP|KMP|UCX|LMCACHE)_|LD_(LIBRARY_PATH|PRELOAD)$"
 )
 
+LEAST_TIME_TO_FINISH = 30
+
 
 class Origin(NamedTuple):
     name: str
@@ -119,13 +121,24 @@ class Launch:
         return self.local_devices is None or self.local_devices < self.world_size
 
     @property
-    def drain_seconds(self) -> int:
+    def shutdown_timeout(self) -> int:
         return max(self.number("shutdown-timeout") or 0, 0)
 
     @property
     def model_key(self) -> tuple[str | None, ...]:
         """Token ids and adapters carry over only between launches for which this is the same."""
         return tuple(map(self.text, ("model", "revision", "tokenizer", "tokenizer-revision")))
+
+    @property
+    def time_to_finish(self) -> int:
+        """A drain or a reload gives the running requests this many seconds."""
+        return max(LEAST_TIME_TO_FINISH, self.shutdown_timeout)
+
+    @property
+    def served_names(self) -> frozenset[str]:
+        """Clients ask for the model by these. There are none where the launch names no model."""
+        names = self.flags.get("served-model-name") or self.text("model") or ()
+        return frozenset(names if isinstance(names, tuple) else [str(names)])
 
     @property
     def speculation(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import urlsplit
@@ -47,6 +48,15 @@ def _url(text: str) -> str:
     return text
 
 
+def _peer_url(text: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(_url(text))
+        (parts.hostname or "").encode("idna")
+        if not (parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc):
+            return f"{parts.scheme}://{parts.netloc}"
+    raise ValueError("give only the scheme, host and port of a gateway, as in http://10.0.0.2:8000")
+
+
 def _size(value: object) -> int:
     if (number := size(str(value))) is None:
         raise ValueError(f"{value!r} is not a size such as 500000, 64k or 100M")
@@ -59,6 +69,7 @@ def _option(default: Any, metavar: str, description: str, **limits: Any) -> Any:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Url = Annotated[str, AfterValidator(_url)]
+PeerUrls = Annotated[Names, AfterValidator(lambda urls: tuple(map(_peer_url, urls)))]
 Size = Annotated[int, BeforeValidator(_size)]
 Seconds = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -87,17 +98,23 @@ class Options(Schema):
     fallback: FallbackMode = _option(
         "smallest",
         "smallest|safe|unchanged",
-        "The smallest remedy first, straight to safe mode, or no change.",
+        "After a failure, try the smallest remedy first, go straight to safe mode, or change nothing.",
     )
     allow: Names = _option((), "REMEDY", "Permit a remedy that clients can see. May be repeated.")
+    remedy: Names = _option((), "NAME[=N]", "Start with this remedy in force, as confirmed. May be repeated.")
     deny: Names = _option((), "NAME", "Forbid a remedy, or turn a known fault off. May be repeated.")
-    max_restarts: int = _option(5, "N", "Restarts in a row with no stable service between them.", ge=0)
+    max_restarts: int = _option(
+        5, "N", "Give up after this many restarts in a row. Ten minutes of service reset the count.", ge=0
+    )
     max_backoff: Seconds = _option(60, "S", "The longest pause before a restart.", ge=0)
     startup_timeout: Seconds = _option(
-        600, "S", "Seconds of a silent start, or of visible work with no progress.", gt=0
+        600,
+        "S",
+        "End a start that shows no progress for this long. A busy engine with no output gets as long.",
+        gt=0,
     )
     stall_timeout: Seconds = _option(
-        60, "S", "Seconds with neither progress nor visible work while serving.", gt=0
+        60, "S", "An engine counts as hung once it has shown neither progress nor work for this long.", gt=0
     )
     probation: Seconds = _option(
         86400,
@@ -120,7 +137,6 @@ class Options(Schema):
         None, "FOLDER", "Where state is kept. Default: $STATE_DIRECTORY, else the XDG state folder."
     )
     log_format: Literal["text", "json"] = _option("text", "text|json", "The form of the guard's own lines.")
-
     status_port: int | None = _option(
         None, "P", "Serve /livez, /readyz, /status and /metrics here.", ge=1, le=65535
     )
@@ -130,24 +146,32 @@ class Options(Schema):
         False, "", "Keep a spare vLLM with its imports done, for faster restarts. Implies --gateway."
     )
     gateway: bool = _option(False, "", "Own vLLM's port, and carry requests across restarts.")
+    gateway_peer: PeerUrls = _option(
+        (), "URL", "Another replica's gateway, which serves while this engine cannot. May be repeated."
+    )
     gateway_hold_requests: int = _option(1024, "N", "The most new requests that wait for the engine.", ge=0)
-    gateway_hold_bytes: Size = _option(256 << 20, "SIZE", "The most that all bodies take together.", ge=0)
+    gateway_hold_bytes: Size = _option(
+        256 << 20, "SIZE", "The most memory for the request bodies that are kept to be sent again.", ge=0
+    )
     gateway_hold_seconds: Seconds = _option(600, "S", "The longest that a request waits.", ge=0)
     gateway_max_body: Size = _option(100 << 20, "SIZE", "The largest request body.", gt=0)
     gateway_release_rate: Seconds = _option(
-        50, "N", "Waiting requests sent to a new engine each second.", gt=0
+        50, "N", "Send a new engine this many waiting requests a second.", gt=0
     )
     gateway_isolation_seconds: Seconds = _option(
-        60, "S", "Time for retrying a crash's requests one by one.", ge=0
+        60,
+        "S",
+        "After a crash, retry its requests one by one for at most this long. 0 turns quarantine off.",
+        ge=0,
     )
-    gateway_quarantine_seconds: Seconds = _option(3600, "S", "How long a killer's body is refused.", ge=0)
-
+    gateway_quarantine_seconds: Seconds = _option(
+        3600, "S", "How long a request is refused once it has crashed vLLM twice.", ge=0
+    )
     gateway_keep_killers: bool = _option(
-        False, "", "Store the body of a quarantined request, for the owner alone."
+        False, "", "Store the body of a quarantined request, readable by the owner alone."
     )
-
     gateway_buffer_streams: bool = _option(
-        False, "", "Deliver a stream that could not be resumed only once it is whole."
+        False, "", "If a stream could not be resumed after a crash, deliver it only once it is whole."
     )
 
     @property
@@ -181,11 +205,17 @@ class Options(Schema):
                 yield from (f"--{flag}={each}" for each in (value if isinstance(value, tuple) else [value]))
 
     def over(self, weaker: "Options") -> "Options":
-        """Return these options, completed from weaker ones. What either allows or denies stays so."""
+        """Return these options, completed from weaker ones. The lists of remedies add up."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
-        return weaker.model_copy(
-            update=given | {"allow": weaker.allow + self.allow, "deny": weaker.deny + self.deny}
-        )
+        lists = {name: getattr(weaker, name) + getattr(self, name) for name in ("allow", "deny", "remedy")}
+        return weaker.model_copy(update=given | lists)
+
+
+def is_fixed(option: str) -> bool:
+    """Tell whether a reload must leave it as it is. The guard's ports, files and processes rest on these."""
+    return option.startswith(
+        ("name", "state_dir", "log_format", "status_port", "webhook", "leader", "observe", "gateway")
+    )
 
 
 def config_folder() -> Path:

@@ -1,5 +1,6 @@
 """Put the machine, a profile and the user's arguments together."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -48,16 +49,38 @@ class Setup:
     remarks: Sequence[str] = ()
     """Remarks on the files that were read."""
     words: Sequence[str] = ()
-    reloads: Sequence[Sequence[str]] = ()
-    """VLLM's arguments as they were given to `up`, and then to each `reload`."""
+    reload_lines: Sequence[Sequence[str]] = ()
+    """The arguments for vLLM, as they were given to `up`, and then to each `reload`."""
 
     @property
     def reload_arguments(self) -> tuple[str, ...]:
         """Return what the reloads have laid over the launch, fit to be shown."""
         bare = Launch(self.launch.release, self.launch.platform)
-        for words in self.reloads:
+        for words in self.reload_lines:
             bare = bare.with_flags(typed_arguments(words, bare.vocabulary), COMMAND_LINE)
-        return tuple(arguments.typed(name, value) for name, value in bare.masked().flags.items())
+        return _as_typed(bare)
+
+    @property
+    def arguments_as_typed(self) -> tuple[str, ...]:
+        return _as_typed(self.launch)
+
+    def taken_back_by(self, words: Sequence[str]) -> dict[str, str]:
+        """Return each `--flag=` that names a flag of an earlier reload, with that flag's name."""
+        vocabulary = self.launch.vocabulary
+        earlier = {name for line in self.reload_lines for name in typed_arguments(line, vocabulary)}
+        named = {word: vocabulary.find(word[:-1].replace("_", "-")) for word in empty_flags(words)}
+        return {word: flag.name for word, flag in named.items() if flag and flag.name in earlier}
+
+    def reload_lines_after(self, words: Sequence[str]) -> Sequence[Sequence[str]]:
+        """Add a reload's line. In it, `--flag=` takes back what earlier reloads said of that flag."""
+        undone = self.taken_back_by(words)
+        earlier = (typed_arguments(line, self.launch.vocabulary) for line in self.reload_lines)
+        kept = [
+            arguments.emit({name: value for name, value in each.items() if name not in undone.values()})
+            for each in earlier
+        ]
+        lines = [*(kept if undone else self.reload_lines), [word for word in words if word not in undone]]
+        return tuple(filter(None, lines))
 
     @property
     def model(self) -> str:
@@ -128,7 +151,7 @@ def resolve(
     given: Options,
     words: Sequence[str],
     environment: Mapping[str, str],
-    reloads: Sequence[Sequence[str]] = (),
+    reload_lines: Sequence[Sequence[str]] = (),
     *,
     command: Literal["up", "plan", "doctor"] = "up",
 ) -> Setup:
@@ -162,7 +185,7 @@ def resolve(
         settings = Profile({path: file for path, file in profile.files.items() if path.parent != SHIPPED})
     else:
         settings = profile
-    unconditional = with_user_arguments(with_profile(bare, settings), words, *reloads)
+    unconditional = with_user_arguments(with_profile(bare, settings), words, *reload_lines)
     cards = _cards_in_use(unconditional, visible(whole_machine, unconditional.environment))
     is_another_card = profile.match and not all(map(profile.match.fits, cards.devices))
     if any(profile.card[1:]) and (not cards.devices or (command == "plan" and is_another_card)):
@@ -177,14 +200,14 @@ def resolve(
     unconditional = with_models(unconditional, fetch=options.checks)
     remarks += _settings_not_judged(settings, unconditional)
     bare = replace(unconditional, flags={}, env={}, origins={})
-    launch = with_user_arguments(with_profile(bare, settings, unconditional), words, *reloads).with_env(
+    launch = with_user_arguments(with_profile(bare, settings, unconditional), words, *reload_lines).with_env(
         injected, INJECTED
     )
     if launch.model_key != unconditional.model_key or launch.speculation != unconditional.speculation:
         launch = with_models(launch, fetch=options.checks)
     if options.standby and not options.was_set("gateway") and not obstacle_to_a_gateway(launch):
         options = options.model_copy(update={"gateway": True})
-    for line in (words, *reloads):
+    for line in (words, *reload_lines):
         remarks += differences_from_vllm(
             line, typed_arguments(line, launch.vocabulary).get("config"), launch.vocabulary
         )
@@ -201,8 +224,12 @@ def resolve(
         given,
         remarks,
         words,
-        reloads,
+        reload_lines,
     )
+
+
+def _as_typed(launch: Launch) -> tuple[str, ...]:
+    return tuple(arguments.typed(name, value) for name, value in launch.masked().flags.items())
 
 
 def _cards_in_use(launch: Launch, machine: Machine) -> Machine:
@@ -234,6 +261,10 @@ def _require_that_options_suit(launch: Launch, options: Options) -> None:
         raise GuardError("--leader is for the nodes that run with --headless. Leave it out on rank 0.")
     if options.gateway and (obstacle := obstacle_to_a_gateway(launch)):
         raise GuardError(f"--gateway cannot work here: {obstacle}. Leave it out.")
+    if options.gateway_peer and not options.gateway:
+        raise GuardError(
+            "--gateway-peer needs the gateway. Add --gateway, on this replica and on the others."
+        )
     if options.status_port == launch.port and not (is_headless(launch) or launch.text("uds")):
         raise GuardError(f"--status-port {launch.port} is vLLM's own port. Choose another.")
 
@@ -257,6 +288,10 @@ def with_profile(launch: Launch, profile: Profile, whole: Launch | None = None) 
     return replace(
         launch, env={name: value for name, value in launch.env.items() if name not in launch.inherited}
     )
+
+
+def empty_flags(words: Sequence[str]) -> list[str]:
+    return [word for word in words if re.fullmatch(r"-[\w.-]+=", word)]
 
 
 def typed_arguments(words: Sequence[str], vocabulary: Vocabulary) -> arguments.Arguments:

@@ -1,5 +1,7 @@
 """The steps of `drain` and `undrain`. Being drained is the same in every phase, and outlasts a restart."""
 
+from dataclasses import replace
+
 from guarded_vllm.lifecycle import reload
 from guarded_vllm.lifecycle.actions import AwaitRequests, EndCommand, RecheckEngine
 from guarded_vllm.lifecycle.events import DrainAsked, RequestsAwaited
@@ -14,9 +16,10 @@ def asked(state: State, event: DrainAsked, now: float) -> Transition:
     cancels = event.before_a_stop and state.reload_step in reload.BEFORE_THE_CHANGE_OVER
     state, cancelling = reload.cancelled(state, now) if cancels else state.doing()
     is_stopping = state.phase is Phase.STOPPING
-    seconds = state.setup.launch.drain_seconds if is_stopping else reload.time_to_finish(state.setup)
-    has_a_gateway = state.setup.options.gateway
-    how = "New requests get 503" if has_a_gateway else "Without --gateway, vLLM still takes new requests"
+    seconds = state.setup.launch.shutdown_timeout if is_stopping else state.setup.launch.time_to_finish
+    options = state.setup.options
+    how = "New requests go to a peer, or get 503" if options.gateway_peer else "New requests get 503"
+    how = how if options.gateway else "Without --gateway, vLLM still takes new requests"
     return state.doing(
         *cancelling,
         note(
@@ -25,21 +28,22 @@ def asked(state: State, event: DrainAsked, now: float) -> Transition:
         ),
         AwaitRequests(event.command, seconds, "unfinished"),
         is_drained=True,
-        drains=(*state.drains, event.command),
+        record=replace(state.record, drains=state.record.drains + (not state.is_drained)),
+        waiting_drains=(*state.waiting_drains, event.command),
     )
 
 
 def requests_awaited(state: State, event: RequestsAwaited) -> Transition:
     said = note("No request is left.") if event.left == 0 else reload.requests_left(event.left)
-    others = tuple(each for each in state.drains if each != event.command)
-    return state.doing(said, EndCommand(event.command, event.left == 0), drains=others)
+    others = tuple(each for each in state.waiting_drains if each != event.command)
+    return state.doing(said, EndCommand(event.command, event.left == 0), waiting_drains=others)
 
 
 def undrained(state: State, command: int) -> Transition:
     if refusal := _refusal(state):
         return state.doing(EndCommand(command, False, refusal))
     is_in_doubt = state.is_drained and state.phase is Phase.SERVING and state.attempt.suspicion
-    failing = ", so the drain that was waiting has failed" if state.drains else ""
+    failing = ", so the drain that was waiting has failed" if state.waiting_drains else ""
     state, giving_up = given_up(state)
     return state.doing(
         *([RecheckEngine(state.attempt.engine)] if is_in_doubt else []),
@@ -50,7 +54,7 @@ def undrained(state: State, command: int) -> Transition:
 
 def given_up(state: State) -> Transition:
     """Fail the drains that still wait."""
-    return state.doing(*(EndCommand(each, False) for each in state.drains), drains=())
+    return state.doing(*(EndCommand(each, False) for each in state.waiting_drains), waiting_drains=())
 
 
 def _refusal(state: State) -> str | None:

@@ -75,7 +75,8 @@ def restart(state: State, pause: float, now: float, ending: Ending = "stop") -> 
     if state.phase is Phase.CLEARING:
         return state.doing()
     ending = "kill" if state.phase is Phase.EXAMINING else ending
-    return out_of_service(state, now).doing(EndEngine(state.attempt.engine, ending), phase=Phase.CLEARING)
+    state = out_of_service(_ended_on_purpose(state), now)
+    return state.doing(EndEngine(state.attempt.engine, ending), phase=Phase.CLEARING)
 
 
 def give_up(state: State, reason: GiveUp, now: float) -> Transition:
@@ -94,7 +95,7 @@ def leave(state: State, exit_code: Exit, now: float) -> Transition:
     if state.phase is Phase.CLEARING:
         return state.doing(phase=Phase.STOPPING)
     endings: dict[Phase, Ending] = {Phase.SERVING: "drain", Phase.EXAMINING: "kill"}
-    return state.doing(
+    return _ended_on_purpose(state).doing(
         EndEngine(state.attempt.engine, endings.get(state.phase, "stop")), phase=Phase.STOPPING
     )
 
@@ -102,3 +103,8 @@ def leave(state: State, exit_code: Exit, now: float) -> Transition:
 def end(state: State) -> Transition:
     said = [] if state.exit_code else [Message("stopped", "Stopped.")]
     return state.doing(*said, phase=Phase.ENDED, record=state.record.closed("stopped"))
+
+
+def _ended_on_purpose(state: State) -> State:
+    is_sound = state.phase is Phase.SERVING and not state.attempt.suspicion
+    return replace(state, blameless_end=state.attempt.engine) if is_sound else state

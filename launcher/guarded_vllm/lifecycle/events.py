@@ -14,7 +14,7 @@ from guarded_vllm.recovery.candidates import RecoveryContext
 from guarded_vllm.recovery.identity import identity
 from guarded_vllm.recovery.learned import Learned
 from guarded_vllm.recovery.prevention import Prevention
-from guarded_vllm.state.schemas import CopyingRecords, RequestCounts
+from guarded_vllm.state.schemas import CopyingRecords, RequestCounts, Status
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Prepared:
     learned: Learned
     boot: str
     copying: CopyingRecords = field(default_factory=CopyingRecords)
+    last_status: Status | None = None
+    """The last guard of this name left it."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class PreparationFailed:
     exit_code: Exit
     reason: str
     details: tuple[str, ...] = ()
+    last_status: Status | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from guarded_vllm.lifecycle.actions import ExamineEngine
 from guarded_vllm.lifecycle.record import incident_of
 from guarded_vllm.lifecycle.role import GiveUp
 from guarded_vllm.lifecycle.state import Phase, State, Transition
+from guarded_vllm.recovery.blame import could_strike_a_peer
 from guarded_vllm.recovery.evidence import FailureReport
 from guarded_vllm.reporting import wording
 
@@ -88,4 +89,6 @@ def examined(state: State, report: FailureReport, now: float, *, keeps_running: 
     response = [] if gives_up else [handling.decision, *(f"Change: {each}" for each in handling.changes)]
     said = wording.failure(report, handling.killer, response, keeps_running=keeps_running)
     state = replace(state, record=record, last_crash=handling.crash or state.last_crash)
+    if report.served_for is not None and not (keeps_running or could_strike_a_peer(report)):
+        state = replace(state, blameless_end=state.attempt.engine)
     return engines.following(state, handling.reaction, now).after(said)

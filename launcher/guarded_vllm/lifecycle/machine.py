@@ -69,13 +69,15 @@ from guarded_vllm.lifecycle.events import (
 from guarded_vllm.lifecycle.follower import Follower
 from guarded_vllm.lifecycle.leader import Leader
 from guarded_vllm.lifecycle.observer import Observer
+from guarded_vllm.lifecycle.record import incident_of_a_dead_guard
 from guarded_vllm.lifecycle.role import GiveUp, Restart, Role
 from guarded_vllm.lifecycle.state import RUNNING, Phase, State, Transition
 from guarded_vllm.recovery.history import History
 from guarded_vllm.recovery.state import RecoveryState
+from guarded_vllm.redaction import MASK
 from guarded_vllm.reporting import wording
 from guarded_vllm.reporting.wording import Message, note, warning
-from guarded_vllm.state.schemas import RequestCounts
+from guarded_vllm.state.schemas import RequestCounts, Status
 
 
 class ImpossibleEvent(Exception):
@@ -89,8 +91,12 @@ def step(state: State, event: Event, now: float) -> Transition:
         return state.doing()
     decided = _decided(state, event, now).then(_announcing_readiness, state, now)
     settled = decided.then(reload.advanced, now).then(standby.kept_in_line)
-    settled = settled.then(answers.without_stranded_commands)
+    settled = settled.then(answers.without_stranded_commands).then(_timing, now)
     return settled.then(drain.given_up) if settled.state.phase is Phase.ENDED else settled
+
+
+def _timing(state: State, now: float) -> Transition:
+    return state.doing(record=state.record.timing(now, is_ready=views.has_a_ready_engine(state)))
 
 
 def is_late(state: State, event: Event) -> bool:
@@ -137,10 +143,13 @@ def _decided(state: State, event: Event, now: float) -> Transition:
 
         case Prepared() if phase is Phase.PREPARING:
             reaction = _role_for(event).react(event, now)
-            state = replace(state, copying=event.copying)
-            return engines.following(state, reaction._replace(then=reaction.then or Restart()), now)
-        case PreparationFailed(exit_code, reason, details) if phase is Phase.PREPARING:
-            return engines.give_up(state, GiveUp(exit_code, reason, details=details), now)
+            first_steps = _after_the_last_guard(replace(state, copying=event.copying), event.last_status, now)
+            return first_steps.then(
+                engines.following, reaction._replace(then=reaction.then or Restart()), now
+            )
+        case PreparationFailed(exit_code, reason, details, last_status) if phase is Phase.PREPARING:
+            first_steps = _after_the_last_guard(state, last_status, now)
+            return first_steps.then(engines.give_up, GiveUp(exit_code, reason, details=details), now)
 
         case WaitEnded() if phase is Phase.WAITING:
             return engines.start(state, now)
@@ -215,7 +224,7 @@ def _decided(state: State, event: Event, now: float) -> Transition:
             return drain.asked(state, event, now)
         case UndrainAsked(command):
             return drain.undrained(state, command)
-        case RequestsAwaited(command) if command in state.drains:
+        case RequestsAwaited(command) if command in state.waiting_drains:
             return drain.requests_awaited(state, event)
         case ReloadAsked():
             return reload.asked(state, event)
@@ -251,6 +260,21 @@ def _role_for(prepared: Prepared) -> Role:
     return Leader.of(checked, recovery, prepared.boot)
 
 
+def _after_the_last_guard(state: State, last: Status | None, now: float) -> Transition:
+    if not last:
+        return state.doing()
+    # A masked key cannot be compared, and an old one must not come back in silence.
+    forgotten = [
+        each for each in last.reload_arguments if MASK in each or each not in state.setup.arguments_as_typed
+    ]
+    said = [wording.reloads_forgotten(forgotten)] if forgotten else []
+    if not last.lacks_an_end:
+        return state.doing(*said)
+    incident = incident_of_a_dead_guard(last, now, "A new guard has cleared what it left.")
+    failure = Message("failure", f"The last guard has died: {wording.named(incident.cause)}")
+    return state.doing(failure, *said, record=state.record.opening(incident, is_restarting=False))
+
+
 def _ask_the_role(state: State, event: Event, now: float) -> Transition:
     return engines.following(state, state.role.react(event, now), now)
 
@@ -262,7 +286,8 @@ def _stop(state: State, now: float) -> Transition:
 
 def _spawned(state: State, event: Spawned, now: float) -> Transition:
     role = state.role
-    said = [wording.starting(event.launch, from_a_standby=event.was_a_standby)]
+    from_a_standby = event.was_a_standby and state.setup.options.standby  # A reload parks its engine too.
+    said = [wording.starting(event.launch, from_a_standby=from_a_standby)]
     if role.left_out and not state.is_recovering:
         names = ", ".join(role.left_out)
         said.append(

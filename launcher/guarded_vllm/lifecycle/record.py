@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
 from guarded_vllm import __version__
-from guarded_vllm.diagnosis.diagnosis import Diagnosis
+from guarded_vllm.diagnosis.diagnosis import GUARD_DIED, Diagnosis
 from guarded_vllm.launch.detection import described
 from guarded_vllm.launch.resolution import Setup
 from guarded_vllm.lifecycle.role import Handling
 from guarded_vllm.recovery.evidence import FailureReport, Suspect
 from guarded_vllm.redaction import cleaned
-from guarded_vllm.state.schemas import Incident, Outcome, RequestCounts
+from guarded_vllm.state.schemas import Incident, Outcome, ReloadOutcome, RequestCounts, Status
 
 MOST_LINES = 400
 LONGEST_LINE = 300
@@ -41,6 +41,20 @@ class Record:
     """The one account of requests, by outage. None has those that belong to no incident."""
     corrupted_requests: int = 0
     errors: Mapping[str, int] = field(default_factory=dict)
+    drains: int = 0
+    reloads: Mapping[ReloadOutcome, int] = field(default_factory=dict)
+    unready_seconds: float = 0
+    unready_since: float | None = None
+
+    def after_a_reload(self, outcome: ReloadOutcome) -> Self:
+        return replace(self, reloads={**self.reloads, outcome: self.reloads.get(outcome, 0) + 1})
+
+    def timing(self, now: float, *, is_ready: bool) -> Self:
+        """Keep the time without a ready engine."""
+        if self.unready_since is None:
+            return self if is_ready else replace(self, unready_since=now)
+        seconds = self.unready_seconds + max(now - self.unready_since, 0)
+        return replace(self, unready_seconds=seconds, unready_since=None) if is_ready else self
 
     def counting(self, added: Mapping[int | None, RequestCounts], serving_engine: int) -> Self:
         """A count can come before its incident is opened, and long after it is closed."""
@@ -114,8 +128,9 @@ class Record:
         return self._with([replace(cured, outcome=outcome, fault_returned_after=served)])
 
     def _numbered(self, incident: Incident) -> Incident:
-        second, _, number = self.followed[-1].incident.id.partition(".") if self.followed else ("", "", "")
-        return replace(incident, id=f"{second}.{int(number or 1) + 1}") if second == incident.id else incident
+        return replace(
+            incident, id=_id_after(self.followed[-1].incident.id if self.followed else "", incident.id)
+        )
 
     def _with(self, incidents: Iterable[Incident]) -> Self:
         changed = {each.id: each for each in incidents}
@@ -142,7 +157,7 @@ def incident_of(report: FailureReport, handling: Handling, setup: Setup, secrets
         "guarded-vllm": __version__,
     }
     return Incident(
-        datetime.fromtimestamp(report.at, UTC).strftime("%Y%m%d-%H%M%S"),
+        _incident_id(report.at),
         setup.name,
         report.at,
         report.cause,
@@ -161,4 +176,35 @@ def incident_of(report: FailureReport, handling: Handling, setup: Setup, secrets
         would_take=handling.would_take,
         activity=lines(report.activity),
         time_spent={"noticing": round(report.seconds_to_notice, 1)},
+        with_standby=setup.options.standby,
     )
+
+
+def incident_of_a_dead_guard(last: Status, now: float, decision: str) -> Incident:
+    """The guard could not write this itself, so its time is that of the finding."""
+    cause = Diagnosis(
+        "unexplained",
+        GUARD_DIED,
+        "The guard ended without a stop. It was killed, or its machine or container went down.",
+        "Look for the OOM killer in the kernel's log (sudo dmesg), and for a reboot in the journal.",
+        f"The last status of the guard with the pid {last.pid} says {last.state!r}.",
+        from_outside=True,
+    )
+    if last.state == "stopping":
+        cause = replace(
+            cause,
+            explanation="The guard was killed while it was stopping.",
+            advice="Raise the stop timeout of systemd, Docker or Kubernetes above vLLM's --shutdown-timeout.",
+        )
+    # Its last incident may have come within this second.
+    own_id = _id_after(last.last_incident or "", _incident_id(now))
+    return Incident(own_id, last.name, now, cause, decision, hardware=last.cards)
+
+
+def _incident_id(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).strftime("%Y%m%d-%H%M%S")
+
+
+def _id_after(last_id: str, new_id: str) -> str:
+    second, _, number = last_id.partition(".")
+    return f"{second}.{int(number or 1) + 1}" if second == new_id else new_id

@@ -12,7 +12,6 @@ from guarded_vllm.engine.events import StandbyLost
 from guarded_vllm.launch.endpoint import api_keys
 from guarded_vllm.launch.hooks import obstacle_to_parking
 from guarded_vllm.launch.launch import Launch
-from guarded_vllm.launch.resolution import Setup
 from guarded_vllm.lifecycle import engines, standby
 from guarded_vllm.lifecycle.actions import AwaitRequests, CheckReload, DiscardStandby, EndCommand, SkipPause
 from guarded_vllm.lifecycle.events import CheckedSetup, ReloadAsked
@@ -25,11 +24,11 @@ from guarded_vllm.reporting.wording import (
     check_warning,
     faults_gained_and_lost,
     note,
+    still_overriding,
     warning,
 )
-from guarded_vllm.state.schemas import Incident
+from guarded_vllm.state.schemas import Incident, ReloadOutcome
 
-LEAST_TIME_TO_FINISH = 30
 # A rollback is given this multiple of the old launch's last start, and this long to end the new engine.
 ROLLBACK_MARGIN = 1.25
 TIME_TO_CLEAR = 3.0
@@ -39,10 +38,6 @@ IS_STOPPING = "The guard is stopping."
 _NO_TIME_LEFT = (
     "Held requests would soon run out of time. If the new launch needs longer, raise --gateway-hold-seconds."
 )
-
-
-def time_to_finish(setup: Setup) -> float:
-    return max(LEAST_TIME_TO_FINISH, setup.launch.drain_seconds)
 
 
 def requests_left(count: int | None) -> Message:
@@ -81,6 +76,7 @@ def checked(state: State, new: CheckedSetup) -> Transition:
     changes += state.role.succeeded_by(new).next_launch.differences_from(state.role.running_launch)
     if api_keys(new.setup.launch) != api_keys(old.launch):  # Masked, the two look the same.
         changes.append("the API key")
+    kept = [each for each in new.setup.reload_arguments if each in old.reload_arguments]
     faults = faults_gained_and_lost(*gained_and_lost(state.role.known_faults, new.prevention.met))
     return state.with_reload(step="checked", new=new).doing(
         *map(check_warning, new.warnings),
@@ -89,6 +85,7 @@ def checked(state: State, new: CheckedSetup) -> Transition:
             *(f"Change: {each}" for each in changes),
             *faults,
         ),
+        *([still_overriding(kept)] if kept else []),
         *(warning(each) for each in new.setup.notes if each not in old.notes),
         earlier_secrets=state.secrets.union(new.setup.secrets),
     )
@@ -96,8 +93,10 @@ def checked(state: State, new: CheckedSetup) -> Transition:
 
 def refused(state: State, *reasons: str) -> Transition:
     if state.reload and state.reload.incident:
-        return _ended(state, warning("The new engine fails to start, so the old one stays.", *reasons))
-    return _ended(state, warning("The reload is refused, and the old launch stays.", *reasons))
+        return _ended(
+            state, warning("The new engine fails to start, so the old one stays.", *reasons), "refused"
+        )
+    return _ended(state, warning("The reload is refused, and the old launch stays.", *reasons), "refused")
 
 
 def advanced(state: State, now: float) -> Transition:
@@ -119,7 +118,7 @@ def advanced(state: State, now: float) -> Transition:
             )
         case "starting" if state.phase is Phase.SERVING:
             return _ended(
-                standby.with_its_losses_forgotten(state), note("The reload is done."), has_succeeded=True
+                standby.with_its_losses_forgotten(state), note("The reload is done."), outcome="done"
             )
         case "starting" if state.reload.has_time_for_a_rollback and _is_out_of_time(state):
             return _rolled_back(
@@ -221,18 +220,19 @@ def _finishing(state: State, now: float) -> Transition:
     if not setup.options.gateway:  # The prepared engine has no port, and has only proved the arguments.
         said = warning(
             "The port closes until the new engine is ready, because there is no --gateway.",
-            f"Running requests get {setup.launch.drain_seconds} s, as --shutdown-timeout says.",
+            f"Running requests get {setup.launch.shutdown_timeout} s, as --shutdown-timeout says.",
         )
         return _without_the_new_engine(state).after(said).then(_changing_over, now)
-    seconds = time_to_finish(setup)
+    seconds = setup.launch.time_to_finish
     keeps_the_model = _as_clients_see(setup.launch) == _as_clients_see(_new_role(state).setup.launch)
     who = (
         "Running ones that cannot be resumed"
         if keeps_the_model
         else "The model, its name or its context changes, so running ones"
     )
+    new_ones = "go to a peer, or are held" if setup.options.gateway_peer else "are held"
     return state.with_reload(step="finishing").doing(
-        note(f"New requests are held. {who} have {seconds:g} s to finish."),
+        note(f"New requests {new_ones}. {who} have {seconds:g} s to finish."),
         AwaitRequests(state.reload.command, seconds, "at risk" if keeps_the_model else "running"),
     )
 
@@ -314,9 +314,11 @@ def _without_the_new_engine(state: State) -> Transition:
     return state.with_reload(standby=None).doing(DiscardStandby(state.reload.standby.engine))
 
 
-def _ended(state: State, outcome: Message, *, has_succeeded: bool = False) -> Transition:
+def _ended(state: State, said: Message, outcome: ReloadOutcome = "given_up") -> Transition:
     assert state.reload
     command = state.reload.command
+    record = state.record.after_a_reload("rolled_back" if state.reload.step == "returning" else outcome)
     state, discarding = _without_the_new_engine(state)
-    ending = [] if command == OWN_COMMAND else [EndCommand(command, has_succeeded)]
-    return state.doing(*discarding, outcome, *ending, reload=None)
+    if command == OWN_COMMAND:
+        return state.doing(*discarding, said, reload=None)
+    return state.doing(*discarding, said, EndCommand(command, outcome == "done"), reload=None, record=record)

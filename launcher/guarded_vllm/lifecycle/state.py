@@ -111,7 +111,7 @@ class State:
     standbys_lost: int = 0
     reload: Reload | None = None
     is_drained: bool = False
-    drains: tuple[int, ...] = ()
+    waiting_drains: tuple[int, ...] = ()
     """These commands wait for the requests to finish."""
     verifications: tuple[int, ...] = ()
     """These commands wait for an answer check."""
@@ -120,6 +120,8 @@ class State:
     gateway: Report = field(default_factory=Report)
     is_gateway_down: bool = False
     last_crash: Crash | None = None
+    blameless_end: int = 0
+    """The last engine that served, and whose end no request can have caused."""
     record: Record = field(default_factory=Record)
     earlier_secrets: frozenset[str] = frozenset()
     exit_code: Exit = Exit.STOPPED
@@ -140,7 +142,7 @@ class State:
         return self.reload.step if self.reload else None
 
     def is_under_way(self, command: int) -> bool:
-        return command in self.drains or bool(self.reload and self.reload.command == command)
+        return command in self.waiting_drains or bool(self.reload and self.reload.command == command)
 
     def doing(self, *actions: Action, **changes: Any) -> "Transition":
         return Transition(replace(self, **changes) if changes else self, list(actions))

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from guarded_vllm.gateway.resume.eligibility import ServerDefaults
-from guarded_vllm.gateway.wire import Access, Instructions, Target
+from guarded_vllm.gateway.wire import Abilities, Access, Instructions, ServedModels, Target
 from guarded_vllm.launch.arguments import Arguments
+from guarded_vllm.launch.detection import described
 from guarded_vllm.launch.endpoint import Endpoint, api_keys, is_headless
 from guarded_vllm.launch.hooks import hooked_routes
 from guarded_vllm.launch.launch import Launch
@@ -14,10 +15,21 @@ from guarded_vllm.state import schemas
 from guarded_vllm.state.schemas import Incident, RequestCounts, Status
 
 _FLAGS_FOR_THE_GATEWAY = ("kv-transfer-config", "weight-transfer-config")
+_FLAGS_THAT_SHAPE_A_PAST = (
+    "tokenizer",
+    "tokenizer-revision",
+    "tokenizer-mode",
+    "quantization",
+    "load-format",
+)
 
 
 def is_serving(state: State) -> bool:
     return state.phase is Phase.SERVING and state.role.is_ready
+
+
+def has_a_ready_engine(state: State) -> bool:
+    return is_serving(state) and not (state.is_gateway_down or _is_holding(state))
 
 
 def gateway_is_open(state: State) -> bool:
@@ -66,10 +78,20 @@ def status(state: State) -> Status:
         reloading=state.reload is not None,
         reload_arguments=setup.reload_arguments,
         exit_message=tuple(cleaned(line, state.secrets) for line in last_words),
-        holding=is_serving(state) and (_holds_new_requests(state) or _gateway_holds_by_itself(state)),
+        holding=_is_holding(state),
         errors=dict(record.errors),
         answers=state.answers,
         corrupted_requests=record.corrupted_requests,
+        peers=dict(state.gateway.peers),
+        cards=described(setup.cards_in_use.devices),
+        known_faults={each.name: each.response for each in role.known_faults},
+        drains=record.drains,
+        reloads=dict(record.reloads),
+        unready_seconds=record.unready_seconds,
+        unready_since=record.unready_since,
+        waiting=state.gateway.waiting,
+        longest_present_wait=round(state.gateway.longest_present_wait, 1),
+        quarantined=len(role.quarantined),
     )
 
 
@@ -99,6 +121,8 @@ def instructions(state: State) -> Instructions:
         is_resting=bool(state.attempt.resting),
         quarantined=frozenset(each.request.hash for each in state.role.quarantined),
         outage=state.record.outage,
+        blameless_end=state.blameless_end,
+        models=_served_models(state, role.setup.launch),
     )
 
 
@@ -134,6 +158,10 @@ def _standby(state: State) -> schemas.StandbyCondition:
     return "preparing" if standby.parked_after is None else "ready"
 
 
+def _is_holding(state: State) -> bool:
+    return is_serving(state) and (_holds_new_requests(state) or _gateway_holds_by_itself(state))
+
+
 def _holds_new_requests(state: State) -> bool:
     is_in_doubt = state.phase is Phase.SERVING and state.attempt.suspicion is not None
     return is_in_doubt or state.reload_step == "finishing"
@@ -156,13 +184,31 @@ def _target(state: State) -> Target | None:
         "api-key": api_keys(launch),
         **{name: launch.flags[name] for name in _FLAGS_FOR_THE_GATEWAY if name in launch.flags},
     }
-    return Target(
-        attempt.engine,
-        Launch(launch.release, launch.platform, flags=flags),
-        model.socket_paths,
+    abilities = Abilities(
         ServerDefaults.of(launch, model.sampling_defaults, model.model_type),
         hooked_routes(launch) if state.role.hook == "proven" else (),
+        model.context,
         launch.model_key,
+        _past_fingerprint(launch, model.fingerprint, str(state.setup.installation.version)),
         state.role.identity,
-        state.last_crash,
+    )
+    how_to_speak = Launch(launch.release, launch.platform, flags=flags)
+    return Target(attempt.engine, how_to_speak, model.socket_paths, abilities, state.last_crash)
+
+
+def _past_fingerprint(launch: Launch, fingerprint: str | None, version: str) -> tuple[str | None, ...]:
+    files = (fingerprint,) if fingerprint else (launch.text("model"), launch.text("revision"))
+    return (version, *files, *map(launch.text, _FLAGS_THAT_SHAPE_A_PAST))
+
+
+def _served_models(state: State, old: Launch) -> ServedModels:
+    reload = state.reload
+    is_changing_over = state.reload_step in ("finishing", "starting")
+    new = reload.new.setup.launch if is_changing_over and reload and reload.new else old
+    return ServedModels(
+        old.served_names | new.served_names,
+        old.served_names - new.served_names,
+        state.setup.launch.model_key,
+        any(each.is_on("VLLM_ENABLE_RESPONSES_API_STORE") for each in (old, new)),
+        state.role.identity,
     )

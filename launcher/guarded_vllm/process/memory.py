@@ -5,7 +5,12 @@ import os
 from importlib import import_module
 
 M_ARENA_MAX = -8  # glibc's malloc.h
-_LEAN = {"SSL_CERT_FILE": os.devnull, "AIOHTTP_NO_EXTENSIONS": "1", "FROZENLIST_NO_EXTENSIONS": "1"}
+_WITH_C_EXTENSIONS = ("AIOHTTP", "FROZENLIST", "MULTIDICT", "PROPCACHE", "YARL")
+_LEAN = {
+    "SSL_CERT_FILE": os.devnull,
+    "PYTHONTZPATH": "",  # pydantic imports zoneinfo, which would load Python's whole build configuration.
+    **{f"{name}_NO_EXTENSIONS": "1" for name in _WITH_C_EXTENSIONS},
+}
 
 
 def begin_lean() -> None:
@@ -18,6 +23,7 @@ def begin_lean() -> None:
     usual = {name: os.environ[name] for name in _LEAN if name in os.environ}
     os.environ.update(_LEAN)
     import_module("aiohttp")
+    import_module("zoneinfo")
     for name in _LEAN:
         del os.environ[name]
     os.environ.update(usual)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from guarded_vllm.errors import Exit
 from guarded_vllm.recovery.candidates import RecoveryContext
-from guarded_vllm.recovery.evidence import Suspect
+from guarded_vllm.recovery.evidence import FailureReport, Suspect
 from guarded_vllm.recovery.history import AppliedRemedy, History, Streak
 from guarded_vllm.recovery.policy import (
     Decision,
@@ -22,6 +22,8 @@ from guarded_vllm.recovery.policy import (
     take,
 )
 from guarded_vllm.recovery.remedies import Step
+
+_OUT_OF_RAM = ("host-out-of-memory", "oom-killed")
 
 
 class Death(NamedTuple):
@@ -46,9 +48,16 @@ class Killer(NamedTuple):
     """It was released because another request passed under these."""
 
 
-def could_be_a_requests_fault(failure: Failure) -> bool:
+def could_be_a_requests_fault(failure: Failure | FailureReport) -> bool:
     cause = failure.cause
     return failure.served_for is not None and not (failure.defect or cause.from_outside or cause.passing)
+
+
+def could_strike_a_peer(report: FailureReport) -> bool:
+    """A host's fault is that host's own. But one request, such as a long video, can use up any host's RAM."""
+    cause = report.cause
+    is_the_hosts = cause.category == "host_resources" and cause.signature not in _OUT_OF_RAM
+    return could_be_a_requests_fault(report) and not is_the_hosts
 
 
 def after_a_conviction(

@@ -168,7 +168,7 @@ def _set_up_wrong(cause: Diagnosis, history: History, context: RecoveryContext, 
     if steps := open_steps(cause, history, context):
         return take(steps[0], cause, history, context, now)
     if history.taken and history.streak.restarts == 0:
-        reason = "Starting without the learned remedies, in case this is their fault."
+        reason = f"Starting without {_names(list(history.taken))}, in case a remedy is at fault."
         return Decision(history.without(history.taken), reason)
     if history.taken and cause.category in SET_UP_WRONG:
         return _withdraw(history.taken[-1], history, context, now)

@@ -1,4 +1,4 @@
-# What the guard may change after a failure. docs/profiles.md explains each key.
+# What the guard may change after a failure. docs/remedies.md explains each key.
 
 # For each category, the remedies in the order they are tried, after those that the signature gives.
 # Those in a list of their own are equal guesses, of which one that keeps the compile cache comes first.

@@ -17,6 +17,7 @@ from guarded_vllm.recovery.blame import (
     with_suspects,
 )
 from guarded_vllm.recovery.candidates import RecoveryContext
+from guarded_vllm.recovery.given import GIVEN, with_the_given
 from guarded_vllm.recovery.history import AppliedRemedy, History
 from guarded_vllm.recovery.inheritance import carried_over
 from guarded_vllm.recovery.learned import DefectiveCard, Entry, Learned, worth_remembering
@@ -75,7 +76,9 @@ class RecoveryState:
         history = entry.resumed(context)
         if entry.gave_up_at is None:  # After giving up, a start is still part of the recovery.
             history = at_a_planned_start(history, context)
-        return cls(context, identity, learned, history, given_up_on=entry.given_up_on)
+        return cls(
+            context, identity, learned, with_the_given(history, context), given_up_on=entry.given_up_on
+        )
 
     @property
     def entry(self) -> Entry:
@@ -352,7 +355,10 @@ class RecoveryState:
 
     @property
     def _history_to_keep(self) -> History:
-        """A costly remedy that only a killer's replay was to test is not kept until that has passed."""
+        """A costly remedy that only a killer's replay was to test is not kept until that has passed.
+
+        Nor is one that only --remedy gave.
+        """
         known = (
             death
             for manner, death in self.deaths.items()
@@ -364,7 +370,9 @@ class RecoveryState:
             for each in death.on_trial
             if each.is_guess and self.context.book[each.step.name].costly
         ]
-        return self.next_history.without(untested)
+        return self.next_history.without(
+            [*untested, *(each for each in self.next_history.taken if each.cause == GIVEN)]
+        )
 
     def _learning(self) -> Self:
         """Remember the remedies under which the engine serves."""

@@ -8,6 +8,7 @@ from guarded_vllm.diagnosis.catalogue import shipped_signatures, user_signatures
 from guarded_vllm.diagnosis.diagnosis import Category
 from guarded_vllm.errors import GuardError, suggestion
 from guarded_vllm.launch.resolution import Setup
+from guarded_vllm.recovery.given import given_steps
 from guarded_vllm.recovery.known_faults import KnownFault
 from guarded_vllm.recovery.remedies import RemedyBook, Step
 
@@ -16,6 +17,7 @@ def checked_book(setup: Setup) -> RemedyBook:
     """A mistake in a profile must show now, and not at the first crash."""
     book = RemedyBook(setup.profile)
     book.require(setup.options.allow, "--allow")
+    given_steps(setup.options, book)
     _require(setup.options.deny, [*book, *book.faults], "--deny: there is no remedy or known fault")
     signatures = user_signatures(setup.profile.entries("signatures"))
     for where, entry in setup.profile.entries("known-faults"):

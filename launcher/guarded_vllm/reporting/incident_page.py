@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from itertools import pairwise
 
+from guarded_vllm.diagnosis.diagnosis import GUARD_DIED
 from guarded_vllm.reporting.times import duration, moment
 from guarded_vllm.reporting.wording import account, named
 from guarded_vllm.state.schemas import Incident, Outcome
@@ -16,7 +17,7 @@ LONGEST_TITLE = 160
 _OUTCOMES: dict[Outcome, str] = {
     "pending": "not recovered yet",
     "worked": "recovered",
-    "failed again": "the next start failed too",
+    "failed again": "the next start failed too, or gave wrong answers",
     "came back": "recovered, but the fault returned",
     "gave up": "the guard gave up",
     "stopped": "stopped before it recovered",
@@ -104,6 +105,7 @@ def _failure(incident: Incident) -> list[tuple[str, str]]:
     served = incident.served_for
     request = incident.request
     phase = "while starting" if served is None else f"after serving for {duration(served)}"
+    phase = "when it was found" if cause.signature == GUARD_DIED else phase
     return _present(
         When=f"{moment(incident.at)}, {phase}",
         Cause=named(cause),
@@ -125,13 +127,15 @@ def _response(incident: Incident) -> list[tuple[str, str]]:
         Change="; ".join(incident.changes),
         Outcome=outcome_in_words(incident),
         Downtime=None if incident.downtime is None else duration(incident.downtime),
-        **_where_the_time_went(incident.time_spent if incident.downtime is not None else {}),
+        **_where_the_time_went(incident),
         Requests=account(incident.requests) if incident.requests else None,
     )
 
 
-def _where_the_time_went(seconds: dict[str, float]) -> dict[str, str | None]:
-    largest = max(seconds, key=seconds.__getitem__, default="")
+def _where_the_time_went(incident: Incident) -> dict[str, str | None]:
+    seconds = {} if incident.downtime is None else incident.time_spent
+    can_be_shortened = (part for part in seconds if not (part == "imports" and incident.with_standby))
+    largest = max(can_be_shortened, key=seconds.__getitem__, default="")
     parts = ", ".join(f"{part} {each:g} s" for part, each in seconds.items())
     return {"Time": parts, "Faster": _WHAT_SHORTENS.get(largest)}
 
@@ -143,7 +147,7 @@ def _machine(incident: Incident) -> list[tuple[str, str]]:
 
 def _blocks(incident: Incident) -> list[tuple[str, Sequence[str]]]:
     blocks = {
-        "Command": [shlex.join(incident.argv)],
+        "Command": [shlex.join(incident.argv)] if incident.argv else [],
         "Variables": [f"{name}={shlex.quote(value)}" for name, value in sorted(incident.env.items())],
         "What the engine was doing": [each for each in incident.activity if each != incident.cause.evidence],
         "Driver messages": incident.driver_messages,

@@ -44,6 +44,8 @@ StartLimitIntervalSec=0
 Type=notify
 ExecStart={command}
 ExecReload={reload}
+# It drains first. Where the guard has already ended it fails, which is no failure of the service.
+ExecStop=-{stop}
 User={user}
 SupplementaryGroups={groups}
 WorkingDirectory={folder}
@@ -90,6 +92,7 @@ def unit_file(setup: Setup, words: Sequence[str], guard: list[str], account: Acc
         name=setup.name.replace("@", "-"),
         command=_command_line(*guard, "up", *options, "--", *arguments.emit(flags)),
         reload=_command_line(*guard, "reload", f"--name={setup.name}", *folder),
+        stop=_command_line(*guard, "stop", f"--name={setup.name}", *folder),
         instance=setup.name,
         cache=(cache := f"guarded-vllm-{account.uid}"),
         user=account.user,
@@ -98,7 +101,7 @@ def unit_file(setup: Setup, words: Sequence[str], guard: list[str], account: Acc
         environment="\n".join(
             _environment(setup, cache, [*secrets, *(["GUARDED_VLLM_WEBHOOK"] if setup.given.webhook else [])])
         ),
-        stop_timeout=setup.launch.drain_seconds + STOP_MARGIN,
+        stop_timeout=setup.launch.time_to_finish + STOP_MARGIN,
     )
 
 

@@ -14,8 +14,10 @@ from guarded_vllm.launch.endpoint import CHAT, Endpoint, api_keys
 from guarded_vllm.launch.launch import Launch
 from guarded_vllm.launch.resolution import Setup
 from guarded_vllm.recovery.evidence import FailureReport, Suspect
+from guarded_vllm.recovery.given import GIVEN
+from guarded_vllm.redaction import MASK
 from guarded_vllm.reporting.times import duration
-from guarded_vllm.state.schemas import FATES, AnswerResult, Kind, RemedyInForce, RequestCounts, latest
+from guarded_vllm.state.schemas import FATES, AnswerResult, Fate, Kind, RemedyInForce, RequestCounts, latest
 
 STOPPING = "Stopping. A second signal stops at once."
 
@@ -49,6 +51,35 @@ def starting(launch: Launch, *, from_a_standby: bool) -> Message:
     return Message("starting", f"{verb}: {launch.masked().as_typed}")
 
 
+def reloads_forgotten(arguments: Sequence[str]) -> Message:
+    return warning(
+        f"The last guard was reloaded with arguments that this launch lacks: {' '.join(arguments)}",
+        "To keep them, add them to the command that starts the guard, or to its profile or --config file.",
+        *(["A masked value cannot be compared, so check it yourself."] if MASK in "".join(arguments) else []),
+    )
+
+
+def still_overriding(arguments: Sequence[str]) -> Message:
+    flag = arguments[0].partition(" ")[0].partition("=")[0]
+    example = flag.replace("--no-", "--", 1) if flag.startswith("--") else "--model"
+    return note(
+        f"These arguments of an earlier reload still beat the launch's own: {' '.join(arguments)}",
+        f"To undo one, give it with nothing after `=`, as in `guarded-vllm reload {example}=`.",
+    )
+
+
+def requests_ended(requests: Sequence[tuple[str, float | None, Fate | None]]) -> Message:
+    """Each request has its id, its wait if it was held, and its fate."""
+
+    def story(waited: float | None, fate: Fate | None) -> str:
+        return ", ".join(filter(None, [None if waited is None else f"held for {waited:.1f} s", fate]))
+
+    details = tuple(
+        f"{request_id or 'no id'}: {story(waited, fate)}" for request_id, waited, fate in requests
+    )
+    return Message("requests", "These requests have ended after a wait or a failure.", details)
+
+
 def progress(stage: str, seconds: float) -> Message:
     return Message("progress", f"Starting for {seconds:.0f} s: {stage}.")
 
@@ -62,17 +93,16 @@ def degraded(remedies: Sequence[RemedyInForce], setup: Setup, *, is_running: boo
     folder = ["--state-dir", str(setup.options.state_dir)] if setup.options.state_dir else []
     where = shlex.join(["--name", setup.name, *folder])
     reset = "`guarded-vllm reset` on the leader" if setup.options.leader else f"`guarded-vllm reset {where}`"
-    then = "restart" if setup.launch.has_unseen_workers else f"`guarded-vllm reload {where}`"
+    then = "start the guard again" if setup.launch.has_unseen_workers else f"`guarded-vllm restart {where}`"
     remedies = latest(remedies)
-    reasons = (
-        f"{each}, after the failure {each.signature!r}; cost: {each.cost}. It is {standing(each)}."
-        for each in remedies
-    )
+    reasons = (f"{each}, {origin(each)}; cost: {each.cost}. It is {standing(each)}." for each in remedies)
+    is_learned = any(each.signature != GIVEN.signature for each in remedies)
+    undo = f"run {reset} and then {then}" if is_learned else "start the guard without --remedy"
     names = ", ".join(each.name for each in remedies)
     return Message(
         "degraded" if is_running else "note",
         f"{'Running' if is_running else 'Starting'} degraded, with {names}.",
-        (*reasons, f"To undo, run {reset} and then {then}."),
+        (*reasons, f"To undo, {undo}."),
     )
 
 
@@ -128,10 +158,16 @@ def frames_of(error: BaseException) -> tuple[str, ...]:
 
 
 def what_a_stop_cuts(launch: Launch) -> str:
-    if launch.drain_seconds:
-        return f"A stop gives the requests in flight {launch.drain_seconds} s to finish."
+    if launch.shutdown_timeout:
+        return f"A stop gives the requests in flight {launch.shutdown_timeout} s to finish."
     cure = "Set --shutdown-timeout, or stop" if "shutdown-timeout" in launch.vocabulary.flags else "Stop"
     return f"A stop by a signal cuts the requests in flight. {cure} it with `guarded-vllm stop`."
+
+
+def origin(remedy: RemedyInForce) -> str:
+    if remedy.signature == GIVEN.signature:
+        return "from --remedy"
+    return f"after the failure {remedy.signature!r}"
 
 
 def standing(remedy: RemedyInForce) -> str:
@@ -144,12 +180,14 @@ def standing(remedy: RemedyInForce) -> str:
             if remedy.costly
             else "a guess, which stays because it is cheap"
         )
-    when = f" once it has served for {duration(remedy.probation_left)} more" if remedy.probation_left else ""
-    return f"a guess; the next `up` or `reload` leaves it out{when}"
+    guess = "a guess; the next `up` or `reload` leaves it out"
+    if not remedy.probation_left:
+        return guess
+    return f"{guess} once it has served for {duration(remedy.probation_left)} more, or if the launch changes"
 
 
 def account(counts: RequestCounts) -> str:
-    fates = ", ".join(f"{getattr(counts, fate)} {fate}" for fate in FATES)
+    fates = ", ".join(f"{getattr(counts, fate)} {fate.replace('_', ' ')}" for fate in FATES)
     return f"{fates}; the longest wait was {duration(counts.longest_wait)}"
 
 

@@ -17,8 +17,13 @@ State = Literal["starting", "serving", "recovering", "stopping", "stopped", "fai
 Outcome = Literal["pending", "worked", "failed again", "came back", "gave up", "stopped", "observed"]
 Rest = Literal["asleep", "paused"] | None
 StandbyCondition = Literal["none", "preparing", "ready"]
-Fate = Literal["held", "replayed", "resumed", "refused", "lost"]
+Fate = Literal["held", "replayed", "resumed", "refused", "lost", "abandoned", "handed_over"]
+"""A request that waits is held, whatever becomes of it. At its end it gets at most one of the others."""
 FATES: tuple[Fate, ...] = get_args(Fate)
+PeerCondition = Literal[
+    "ready", "not ready", "unreachable", "not a peer", "another key", "another model", "this instance"
+]
+ReloadOutcome = Literal["done", "refused", "given_up", "rolled_back"]
 Case = Literal["cold", "cached", "batch"]
 Verdict = Literal["passed", "wrong", "unjudged"]
 NEVER_COPIED = "This model has never been seen to copy a list of words, which even the smallest models can."
@@ -28,6 +33,7 @@ Kind = Literal[
     "warning",
     "starting",
     "progress",
+    "requests",
     "ready",
     "failure",
     "recovered",
@@ -57,6 +63,10 @@ class RemedyInForce:
     def __str__(self) -> str:
         return self.name if self.number is None else f"{self.name} ({self.number:.15g})"
 
+    @property
+    def as_option(self) -> str:
+        return f"--remedy {self.name}" + ("" if self.number is None else f"={self.number:.15g}")
+
     @classmethod
     def of(
         cls, step: Step, book: RemedyBook, launch: Launch, signature: str, since: float
@@ -77,10 +87,15 @@ class RequestCounts:
     refused: int = 0
     lost: int = 0
     longest_wait: float = 0
+    handed_over: int = 0
+    abandoned: int = 0
+    total_wait: float = 0
 
     def __add__(self, other: "RequestCounts") -> "RequestCounts":
         sums = {name: getattr(self, name) + getattr(other, name) for name in FATES}
-        return RequestCounts(**sums, longest_wait=max(self.longest_wait, other.longest_wait))
+        longest_wait = max(self.longest_wait, other.longest_wait)
+        total_wait = round(self.total_wait + other.total_wait, 1)
+        return RequestCounts(**sums, longest_wait=longest_wait, total_wait=total_wait)
 
 
 @dataclass(frozen=True)
@@ -123,6 +138,7 @@ class CopyingRecords:
 class Status:
     name: str
     state: State = "starting"
+    """It is `starting`, `serving`, `recovering`, `stopping`, `stopped` or `failed`."""
     pid: int = 0
     started_at: float = 0
     model: str | None = None
@@ -130,7 +146,7 @@ class Status:
     vllm_version: str | None = None
     address: str = ""
     attempt: str | None = None
-    """The name of the engine that runs now. It is None between engines."""
+    """The name of the engine that runs now. There is none between engines."""
     vllm_pid: int | None = None
     phase: str = ""
     ready_at: float | None = None
@@ -139,6 +155,7 @@ class Status:
     last_cause: Diagnosis | None = None
     last_incident: str | None = None
     remedies: tuple[RemedyInForce, ...] = ()
+    """Those in force, each with `confirmed` and the seconds of its `probation_left`."""
     precautions: tuple[str, ...] = ()
     """The remedies that the checks before launch called for."""
     identity: str = ""
@@ -151,8 +168,9 @@ class Status:
     """These guesses have ended their probation, and come back if their fault does."""
     observing: bool = False
     resting: Rest = None
+    """An operator has left vLLM `asleep` or `paused`."""
     requests: RequestCounts | None = None
-    """It is None without the gateway."""
+    """What became of the gateway's requests. Without the gateway there is no count."""
     gateway_down: bool = False
     """The gateway has died or stopped answering, and its replacement does not answer yet."""
     standby: StandbyCondition = "none"
@@ -170,6 +188,24 @@ class Status:
     """The result of the last answer check."""
     corrupted_requests: int = 0
     """vLLM itself has counted NaN in the logits of this many."""
+    peers: dict[str, PeerCondition] = field(default_factory=dict)
+    """The keys are the addresses that --gateway-peer stands for."""
+    cards: str = ""
+    known_faults: dict[str, str] = field(default_factory=dict)
+    """Each that the launch meets has the guard's response."""
+    drains: int = 0
+    reloads: dict[ReloadOutcome, int] = field(default_factory=dict)
+    unready_seconds: float = 0
+    """It had no ready engine for this long, before `unready_since`. A drain does not count."""
+    unready_since: float | None = None
+    waiting: int = 0
+    longest_present_wait: float = 0
+    quarantined: int = 0
+
+    @property
+    def lacks_an_end(self) -> bool:
+        """If its guard is gone, that guard was killed."""
+        return bool(self.pid) and self.exit_code is None
 
     @property
     def is_ready(self) -> bool:
@@ -206,6 +242,7 @@ class Incident:
     instance: str
     at: float
     cause: Diagnosis
+    """On several nodes, its `node` says where it was found."""
     decision: str = ""
     remedies: tuple[str, ...] = ()
     """The remedies that were taken for it."""
@@ -218,10 +255,11 @@ class Incident:
     versions: dict[str, str] = field(default_factory=dict)
     hardware: str = ""
     log: tuple[str, ...] = ()
+    """Up to 140 lines around the error, of 300 characters each."""
     stacks: tuple[str, ...] = ()
     driver_messages: tuple[str, ...] = ()
     request: Suspect | None = None
-    """The request that was blamed."""
+    """The request that was blamed, by its `hash`, `shape`, `request_id`, `user` and `client`."""
     activity: tuple[str, ...] = ()
     """For a hang, these lines say what the guard saw and what each process was doing."""
     would_take: tuple[str, ...] = ()
@@ -233,6 +271,8 @@ class Incident:
     """The server recovered, and failed in the same way after this many seconds of service."""
     number: int = 0
     """Its place among the instance's incidents, so that their order does not depend on the clock."""
+    with_standby: bool = False
+    """The guard ran with --standby."""
 
 
 @dataclass(frozen=True)

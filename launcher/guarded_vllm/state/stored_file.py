@@ -51,7 +51,7 @@ class StoredFile(Generic[T]):
         if self._read_only:
             return False
         try:
-            self.path.parent.mkdir(mode=0o700, exist_ok=True)
+            _make_folder(self.path.parent)
             _replace(self.path, json.dumps({"format": FORMAT, **asdict(value)}, indent=1))
         except OSError as error:
             self._warn(f"Cannot write to {self.path.parent}: {error.strerror}. Going on without saving.")
@@ -82,15 +82,28 @@ def _finite(text: str) -> float:
     return number
 
 
+def _give_to_the_owner_of(folder: Path, descriptor: int) -> None:
+    """After a command under sudo, the service's own user must still own its files."""
+    if os.geteuid() == 0:
+        os.fchown(descriptor, folder.stat().st_uid, -1)
+
+
+def _make_folder(folder: Path) -> None:
+    with suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+        descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            _give_to_the_owner_of(folder.parent, descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def _replace(path: Path, text: str) -> None:
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".writing-")
     draft = Path(name)
     try:
         with os.fdopen(descriptor, "w") as stream:
-            if os.geteuid() == 0:
-                # After `sudo guarded-vllm reset`, the service's own user must still own its files.
-                owner = path.parent.stat()
-                os.fchown(descriptor, owner.st_uid, -1)
+            _give_to_the_owner_of(path.parent, descriptor)
             stream.write(text + "\n")
             stream.flush()
             os.fsync(descriptor)

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -31,6 +32,7 @@ from guarded_vllm.waiting import in_thread, until
 
 LONGEST_COMMAND = 16 << 20  # The kernel allows a command line less than this.
 TRY_AGAIN_EVERY = 10.0
+SIGN_OF_LIFE_EVERY = 30
 
 
 class Control:
@@ -98,6 +100,7 @@ class Control:
                 return
             self._callers[number] = caller
             self._post(event)
+            self._tasks.start("Showing a command's progress", partial(self._show_that_it_goes_on, number))
             if from_line(await reader.readline(), ControlRequest) == ControlRequest("cancel"):
                 self._post(events.ReloadCancelled(number))
                 await reader.read()
@@ -121,10 +124,19 @@ class Control:
     def _show_progress(self, event: schemas.Event) -> None:
         """A caller that waits for its result hears what the guard says meanwhile."""
         is_news = event.kind != "progress" or event.status.phase != self._last_stage
-        if event.message and is_news:
+        if event.message and is_news and event.kind != "requests":
             self._last_stage = event.status.phase
+            # The log has vLLM's whole command, which is too long to show here.
+            message = "vLLM is starting." if event.kind == "starting" else event.message
             for caller in self._callers.values():
-                _send(caller, Said(event.kind, event.message, event.details))
+                _send(caller, Said(event.kind, message, event.details))
+
+    async def _show_that_it_goes_on(self, number: int) -> None:
+        for round_number in count(1):
+            await asyncio.sleep(SIGN_OF_LIFE_EVERY)
+            if not (caller := self._callers.get(number)) or caller.is_closing():
+                return
+            _send(caller, Said("progress", f"Still waiting, after {round_number * SIGN_OF_LIFE_EVERY} s."))
 
 
 def _lasting_command(number: int, request: ControlRequest) -> events.Event | None:

@@ -1,4 +1,4 @@
-"""The two drills: measure a launch and each of its fallbacks, or find the cheapest cure for one request."""
+"""The two drills: measure a launch and each of its remedies, or find the cheapest cure for one request."""
 
 import asyncio
 import time
@@ -40,7 +40,7 @@ class SpeedDrill:
         context = runner.checked.context
         steps = {step.name: step for step in _fallback_steps(context)}
         for name in set(self.only) - set(steps):
-            raise GuardError(f"--only: {name} is no fallback of this launch. `guarded-vllm plan` lists them.")
+            raise GuardError(f"--only: {name} is no remedy for this launch. `guarded-vllm plan` lists them.")
         launches = {FULL_SPEED: context.launch}
         launches |= {
             name: context.under([step]) for name, step in steps.items() if name in (self.only or steps)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from guarded_vllm.cluster.key import node_key
 from guarded_vllm.errors import Exit, GuardError
 from guarded_vllm.gateway.tls import Tls
 from guarded_vllm.gateway.wire import (
@@ -30,6 +31,7 @@ from guarded_vllm.lifecycle.state import State
 from guarded_vllm.process import files
 from guarded_vllm.process.spawner import Child, own_module, spawn
 from guarded_vllm.reporting.publisher import Publisher
+from guarded_vllm.reporting.wording import requests_ended
 from guarded_vllm.state.schemas import KeptRequest, Leftovers
 from guarded_vllm.state.writer import StateWriter
 from guarded_vllm.tasks import Tasks
@@ -79,9 +81,8 @@ class Gateway:
 
     async def start(self) -> None:
         setup = self._state().setup
-        settings = Settings(
-            setup.options, await in_thread(_checked_tls, setup.launch), self._writer.files.folder
-        )
+        tls = await in_thread(_checked_tls, setup.launch)
+        settings = Settings(setup.options, tls, self._writer.files.folder, await in_thread(node_key))
         self._listener = await in_thread(self._listen, Endpoint.of(setup.launch))
         self._tasks.start("Keeping the gateway", partial(self._keep_running, settings, self._listener), self)
 
@@ -188,7 +189,9 @@ class Gateway:
             self._silent_intervals = 0
             self._has_answered = True
             match message:
-                case Update(ping, report, counts):
+                case Update(ping, report, counts, ended):
+                    if ended:
+                        self._publisher.say(requests_ended(ended))
                     if counts or report != self._last_report:
                         self._post(GatewayReported(report, counts))
                     self._last_report = report

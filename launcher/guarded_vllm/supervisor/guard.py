@@ -3,6 +3,7 @@
 import os
 from contextlib import AsyncExitStack
 
+from guarded_vllm.cluster.key import require_a_key_for_peers
 from guarded_vllm.cluster.reports import REPORT_PATH
 from guarded_vllm.errors import Exit
 from guarded_vllm.launch.endpoint import Endpoint
@@ -10,12 +11,12 @@ from guarded_vllm.launch.resolution import Setup
 from guarded_vllm.recovery.validation import checked_book
 from guarded_vllm.reporting.systemd import Systemd
 from guarded_vllm.reporting.termination import report_termination
-from guarded_vllm.reporting.webhook import Webhook
 from guarded_vllm.supervisor.loop import Loop
 
 
 async def guard(setup: Setup) -> Exit:
     checked_book(setup)
+    require_a_key_for_peers(setup.options)
     loop = Loop(setup)
     sinks = loop.publisher.sinks
     at_exit = AsyncExitStack()
@@ -28,6 +29,8 @@ async def guard(setup: Setup) -> Exit:
     if os.environ.get("NOTIFY_SOCKET"):
         sinks["Notifying systemd"] = Systemd(loop.tasks)
     if setup.options.webhook:
+        from guarded_vllm.reporting.webhook import Webhook  # Only a guard that has one pays for its memory.
+
         sinks["Queueing for the webhook"] = webhook = Webhook(
             setup.options.webhook, loop.tasks, loop.publisher.warn
         )

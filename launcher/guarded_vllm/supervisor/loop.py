@@ -96,6 +96,7 @@ class Loop:
                 self.tasks.start("Preparing the launch", self._prepare, PREPARING)
                 while self.state.phase is not Phase.ENDED:
                     self._handle(await self._events.get())
+                await self._let_peers_finish()
             except Exception as error:
                 await self._end_on_a_bug(error)
             finally:
@@ -234,9 +235,12 @@ class Loop:
 
     async def _prepare(self) -> None:
         writer = self._writer
+        last_status = None
         try:
             if writer.claim.obstacle:
                 self.publisher.say(wording.warning(writer.claim.obstacle, WITHOUT_STATE))
+            else:  # The first thing that is said replaces this file.
+                last_status = await in_thread(writer.files.status().load)
             await self._control.start()
             checked = await preparation.first_launch(self.state.setup, writer.files, self.publisher.say)
             await self._engines.devices.follow(checked.setup.cards_in_use)
@@ -246,12 +250,13 @@ class Loop:
             learned = await in_thread(writer.load_learned) if learns else Learned()
             copying = await in_thread(writer.files.copying().load)
             self._stored_copying = copying or CopyingRecords()
-            self.post(events.Prepared(checked, learned, await in_thread(boot_id), self._stored_copying))
+            boot = await in_thread(boot_id)
+            self.post(events.Prepared(checked, learned, boot, self._stored_copying, last_status))
         except GuardError as error:
-            self.post(events.PreparationFailed(error.exit_code, str(error), error.details))
+            self.post(events.PreparationFailed(error.exit_code, str(error), error.details, last_status))
         except Exception as error:
             reason = f"Preparing the launch failed: {error!r}"
-            self.post(events.PreparationFailed(Exit.TRY_LATER, reason, wording.frames_of(error)))
+            self.post(events.PreparationFailed(Exit.TRY_LATER, reason, wording.frames_of(error), last_status))
         if self.leader:
             self.tasks.start("Following the leader", partial(self.leader.poll, self.post))
 
@@ -313,9 +318,22 @@ class Loop:
             return await engine.unfinished_requests() if engine else 0
         if not (report := await self._gateway.fresh_report()):
             return None
-        return {"unfinished": report.unfinished, "running": report.running, "at risk": report.at_risk}[
-            action.which
-        ]
+        unfinished = report.unfinished - report.at_peers  # Under a drain, new ones keep going there.
+        return {"unfinished": unfinished, "running": report.running, "at risk": report.at_risk}[action.which]
+
+    async def _let_peers_finish(self) -> None:
+        """Their answers pass through our gateway. Another stop signal ends the wait."""
+        report = await self._gateway.fresh_report() if self.state.setup.options.gateway_peer else None
+        if not (report and report.unfinished):
+            return
+        seconds = self.state.setup.launch.time_to_finish
+        self.publisher.say(wording.note(f"Requests that peers serve have {seconds} s to finish."))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not isinstance(event := await self._events.get(), events.StopRequested):
+                    self._handle(event)
+                    if isinstance(event, events.GatewayReported) and not event.report.unfinished:
+                        return
 
     async def _examine(self, action: do.ExamineEngine) -> None:
         if action.keeps_running and action.seen.signature == "died":

@@ -5,11 +5,14 @@ import ctypes
 import os
 import signal
 import threading
+import time
 
 import faults
 
 
 def register():
+    if (fault := faults.due("start", "")).get("do") == "slow":
+        time.sleep(fault["seconds"])
     try:
         from vllm.v1.worker.worker_base import WorkerWrapperBase
     except ImportError:  # Up to 0.11.0.

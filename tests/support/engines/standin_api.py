@@ -56,7 +56,10 @@ class Api:
         self.scheduler = ""
         """While it is `stuck` or `prefilling again`, the loop turns and no request gets an answer."""
         self.awaits_a_restore = self.hung = "--checkpoint-prepare-on-startup" in server.ARGV
-        self.models = ["model", *filter(None, [server.flag("lora-modules", "").partition("=")[0]])]
+        self.name = server.flag("served-model-name", "model")
+        adapter, _, path = server.flag("lora-modules", "").partition("=")
+        self.models = {self.name: None} | ({adapter: path} if adapter else {})
+        """Each adapter has its path."""
         self.batch = {}
         self.cached = set()
         self.damage = set()
@@ -156,13 +159,20 @@ class Api:
             case "/metrics":
                 return web.Response(text=self.metrics())
             case "/v1/models":
-                return web.json_response(
-                    {"data": [{"id": name, "max_model_len": self.context} for name in self.models]}
-                )
+                cards = [
+                    {
+                        "id": name,
+                        "root": path or name,
+                        "parent": path and self.name,
+                        "max_model_len": self.context,
+                    }
+                    for name, path in self.models.items()
+                ]
+                return web.json_response({"data": cards})
             case "/version":
                 return web.json_response({"version": "0.32.0"})
             case "/v1/unload_lora_adapter":
-                self.models.remove((await request.json())["lora_name"])
+                del self.models[(await request.json())["lora_name"]]
                 return web.Response(text="Success")
             case "/v1/completions" | "/v1/chat/completions" if not (EMBEDS or HEARS_ONLY):
                 hook = Hook(None if IGNORES_THE_HOOK else self.server.SETTINGS, request.headers)
@@ -182,7 +192,8 @@ class Api:
             case "/v1/load_lora_adapter":
                 self.server.note("requests", id="lora")
                 await self.step("lora", 0)
-                self.models += filter(None, [(await request.json()).get("lora_name")])
+                if name := (fields := await request.json()).get("lora_name"):
+                    self.models[name] = fields.get("lora_path")
                 return web.Response(text="Success")
             case "/sleep":
                 self.asleep = self.hung = True
@@ -358,7 +369,9 @@ class Api:
         prompt = f"<{fields['messages'][-1]['content']}>" if chat else fields["prompt"]
         prompt = list(prompt.encode()) if isinstance(prompt, str) else prompt
         if len(prompt) > 5 * self.context:
-            return web.json_response({"error": {"message": "Too long.", "code": 400}}, status=400)
+            return web.json_response(
+                {"error": {"message": "Too long.", "type": "BadRequestError", "code": 400}}, status=400
+            )
         request_id = request.headers.get("X-Request-Id", f"{time.monotonic_ns():x}")
         if self.counts["running"] >= int(self.server.flag("max-num-queued-tokens", 10**9)):  # Here, requests.
             if fields.get("stream") and "as-an-event" in request_id:
@@ -386,7 +399,7 @@ class Api:
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{request_id}",
             "object": "chat.completion.chunk" if chat else "text_completion",
             "created": int(time.time()),
-            "model": "model",
+            "model": self.name,
         }
         usage = {
             "prompt_tokens": len(prompt),

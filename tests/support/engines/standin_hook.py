@@ -24,6 +24,7 @@ class Hook:
         """A stream under a grammar starts again, and comes out otherwise if it is sampled."""
         restarts = "response_format" in self.fields
         self.unsent += ["restarts"] if restarts else []
+        self.unsent += ["samples"] if restarts and self.fields.get("temperature") else []
         for token in self.past:
             yield token
         if restarts and self.past and self.fields.get("temperature"):

@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 from multidict import CIMultiDict
 
@@ -11,7 +13,8 @@ from guarded_vllm.gateway.request import ClientRequest
 from guarded_vllm.gateway.resume.eligibility import asking_for_ids
 from guarded_vllm.gateway.resume.sse import NOT_CONTINUED
 from guarded_vllm.gateway.resume.transcript import Transcript
-from guarded_vllm.gateway.upstream import NotSent, Pieces, Upstream
+from guarded_vllm.gateway.upstream import NotSent, Pieces, Sending
+from guarded_vllm.gateway.wire import Abilities
 from guarded_vllm.launch.endpoint import COMPLETIONS
 
 PROMPT_TAIL = 8
@@ -22,24 +25,28 @@ _MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
 class ByTranscript(Transcript):
     """Ask for the token ids, and after a crash send them as the prompt of a completion."""
 
+    needs_the_hook = False
+
     async def next_sending(
-        self, request: ClientRequest, path: str, headers: CIMultiDict[str], upstream: Upstream
+        self,
+        request: ClientRequest,
+        path: str,
+        headers: CIMultiDict[str],
+        engine: Abilities,
+        sending: Sending,
     ) -> tuple[str, Pieces]:
         headers.popall("Accept-Encoding", None)
         if not request.answered:
             return path, [asking_for_ids(request.body)]
-        return COMPLETIONS, [await _continuation(self, upstream)]
+        detokenized = partial(_detokenized, sending, headers, self.resumable.carried.get("model"))
+        self.continue_from(await _tokens_behind_the_text(self, detokenized))
+        return COMPLETIONS, [_continuation(self, engine.context)]
 
 
-async def _continuation(transcript: Transcript, upstream: Upstream) -> bytes:
+def _continuation(transcript: Transcript, context: int | None) -> bytes:
     resumable = transcript.resumable
     prompt = transcript.prompt
-    transcript.continue_from(await _tokens_behind_the_text(transcript, upstream))
-    if upstream.client.context is None:
-        await upstream.client.learn_model()
-    if upstream.client.context is None:
-        raise NotSent
-    room = upstream.client.context - len(prompt)
+    room = (context or 0) - len(prompt)
     left = min(room, resumable.max_tokens or room) - len(transcript.tokens)
     if left < 1:
         raise refusals.unavailable(NOT_CONTINUED)
@@ -51,26 +58,30 @@ async def _continuation(transcript: Transcript, upstream: Upstream) -> bytes:
     return json.dumps(fields).encode()
 
 
-async def _tokens_behind_the_text(transcript: Transcript, upstream: Upstream) -> int:
-    """Text lags its tokens inside a character. Where the two never agree, something else shaped the text."""
-
-    async def decoded(tokens: Sequence[int]) -> str:
-        fields = {"model": transcript.resumable.carried.get("model"), "tokens": [*tail, *tokens]}
-        answer = await upstream.client.post("/detokenize", fields)
-        if answer.failed:
+async def _detokenized(
+    sending: Sending, headers: CIMultiDict[str], model: object, tokens: Sequence[int]
+) -> str:
+    body = json.dumps({"model": model, "tokens": tokens}).encode()
+    async with await sending.request("POST", "/detokenize", headers.copy(), [body]) as answer:
+        if answer.status >= 500:
             raise NotSent
-        if not isinstance(text := answer.field("prompt"), str):
-            raise refusals.unavailable(NOT_CONTINUED)
-        return text
+        with suppress(ValueError, LookupError, TypeError):
+            return str(json.loads(await answer.read())["prompt"])
+    raise refusals.unavailable(NOT_CONTINUED)
 
+
+async def _tokens_behind_the_text(
+    transcript: Transcript, detokenized: Callable[[Sequence[int]], Awaitable[str]]
+) -> int:
+    """Text lags its tokens inside a character. Where the two never agree, something else shaped the text."""
     # A token's text can depend on what precedes it.
     tail = transcript.prompt[-PROMPT_TAIL:]
     tokens = transcript.tokens
-    before = await decoded([])
+    before = await detokenized([*tail])
     sent = transcript.text
     runs_past_its_end = transcript.resumable.carried.get("ignore_eos")
     for count in range(len(tokens), max(len(tokens) - LONGEST_ROLLBACK, -1), -1):
-        text = (await decoded(tokens[:count])).removeprefix(before)
+        text = (await detokenized([*tail, *tokens[:count]])).removeprefix(before)
         if sent in (text, _less_skipped_markers(text, sent) if runs_past_its_end else text):
             return count
         if not text.endswith("\ufffd"):

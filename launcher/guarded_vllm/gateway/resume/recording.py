@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from guarded_vllm.gateway import refusals
 from guarded_vllm.gateway.resume.sse import END, NOT_CONTINUED, OPENING
-from guarded_vllm.hooks.guarded_vllm_resume import DIFFERS, NOTE, PREFIX, RESTARTS
+from guarded_vllm.hooks.guarded_vllm_resume import DIFFERS, NOTE, PREFIX, RESTARTS, SAMPLES
 
 PIECE = 4096
 # vLLM makes these up anew at each sending.
@@ -26,7 +26,7 @@ class Recording:
         """`take_memory` asks whether the recording may have this many bytes in all."""
         self.events_sent = 0
         self.has_ended = False
-        self._restarts = False
+        self._restarts = self._samples = False
         self.is_buffering = may_buffer and not has_hook
         self.made_up: list[bytes] = []
         """The client has seen these ids and times, in this order."""
@@ -55,6 +55,10 @@ class Recording:
     @property
     def may_come_out_otherwise(self) -> bool:
         return self._restarts and not self.is_buffering
+
+    @property
+    def would_come_out_otherwise(self) -> bool:
+        return self._samples and self.has_sent_a_token
 
     def rewind(self) -> list[bytes]:
         """Prepare for the stream to come again from its first event, and return its past."""
@@ -111,6 +115,7 @@ class Recording:
         if comment == DIFFERS:
             raise refusals.unavailable(NOT_CONTINUED)
         self._restarts |= comment == RESTARTS
+        self._samples |= comment == SAMPLES
         if comment == RESTARTS and self._may_buffer and not self.has_sent_a_token:
             self.is_buffering = True
         elif (

@@ -9,8 +9,9 @@ from guarded_vllm.gateway.request import ClientRequest
 from guarded_vllm.gateway.resume.continuation import ByTranscript
 from guarded_vllm.gateway.resume.eligibility import continuable
 from guarded_vllm.gateway.resume.recording import Recording
-from guarded_vllm.gateway.upstream import Pieces, Upstream
-from guarded_vllm.gateway.wire import Target
+from guarded_vllm.gateway.resume.sse import END
+from guarded_vllm.gateway.upstream import Pieces, Sending
+from guarded_vllm.gateway.wire import Abilities
 from guarded_vllm.hooks.guarded_vllm_resume import HEADER
 from guarded_vllm.launch.endpoint import RESPONSES
 
@@ -21,6 +22,7 @@ class Resumer(Protocol):
     events_sent: int
     has_ended: bool
     is_buffering: bool
+    needs_the_hook: bool
 
     @property
     def has_sent_a_token(self) -> bool: ...
@@ -34,8 +36,16 @@ class Resumer(Protocol):
     @property
     def may_come_out_otherwise(self) -> bool: ...
 
+    @property
+    def would_come_out_otherwise(self) -> bool: ...
+
     async def next_sending(
-        self, request: ClientRequest, path: str, headers: CIMultiDict[str], upstream: Upstream
+        self,
+        request: ClientRequest,
+        path: str,
+        headers: CIMultiDict[str],
+        engine: Abilities,
+        sending: Sending,
     ) -> tuple[str, Pieces]:
         """Return the path and the body, and change the headers to suit."""
 
@@ -47,11 +57,13 @@ class Resumer(Protocol):
 
 
 def resumer_for(
-    request: ClientRequest, target: Target, *, take_memory: Callable[[int], bool], may_buffer: bool
+    request: ClientRequest, engine: Abilities, *, take_memory: Callable[[int], bool], may_buffer: bool
 ) -> Resumer:
-    has_hook = _has_hook(request, target)
+    if request.is_from_a_peer:
+        return ByThePeer(take_memory, has_hook=False)
+    has_hook = _has_hook(request, engine)
     fields = request.fields() if request.may_stream and not has_hook else {}
-    if resumable := continuable(request.route, fields, target.defaults):
+    if resumable := continuable(request.route, fields, engine.defaults):
         return ByTranscript(resumable, take_memory)
     return ByRecording(take_memory, has_hook=has_hook, may_buffer=may_buffer)
 
@@ -59,11 +71,18 @@ def resumer_for(
 class ByRecording(Recording):
     """Send the same request again, with its past where the engine has the hook."""
 
+    needs_the_hook = True
+
     async def next_sending(
-        self, request: ClientRequest, path: str, headers: CIMultiDict[str], upstream: Upstream
+        self,
+        request: ClientRequest,
+        path: str,
+        headers: CIMultiDict[str],
+        engine: Abilities,
+        sending: Sending,
     ) -> tuple[str, Pieces]:
         past = self.rewind()
-        if not _has_hook(request, upstream.target):
+        if not _has_hook(request, engine):
             return path, self._body_under_its_first_id(request)
         headers.popall("Accept-Encoding", None)
         headers[HEADER] = str(sum(map(len, past)))
@@ -72,10 +91,19 @@ class ByRecording(Recording):
     def _body_under_its_first_id(self, request: ClientRequest) -> Pieces:
         """vLLM then stores a response under the id that the client has. An id in the body still wins."""
         body = request.body
-        if request.route != RESPONSES or not self.made_up or not self.made_up[0].startswith(b'"resp_'):
+        first_id = request.response_id or next(iter(self.made_up), b"")
+        if request.route != RESPONSES or not first_id.startswith(b'"resp_'):
             return [body]
-        return [b'{"request_id":%b,' % self.made_up[0], memoryview(body)[body.index(b"{") + 1 :]]
+        return [b'{"request_id":%b,' % first_id, memoryview(body)[body.index(b"{") + 1 :]]
 
 
-def _has_hook(request: ClientRequest, target: Target) -> bool:
-    return request.route in target.hooked_routes and request.may_stream
+class ByThePeer(ByRecording):
+    """The peer that handed the request over resumes it, so it gets every event and note as they are."""
+
+    def passed(self, event: bytes) -> bytes:
+        self.has_ended |= bool(END.match(event))
+        return event + b"\n\n"
+
+
+def _has_hook(request: ClientRequest, engine: Abilities) -> bool:
+    return request.route in engine.hooked_routes and request.may_stream

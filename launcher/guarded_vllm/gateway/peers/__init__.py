@@ -1,0 +1,1 @@
+"""Hand requests to other replicas while this instance has no ready engine."""
