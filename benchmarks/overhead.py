@@ -135,7 +135,7 @@ def on_real_vllm():
         row("Idle CPU, over a minute", f"{idle:.2f} s", "one core", f"{idle / 60:.2%}")
         engine = sum(each.memory_info().rss for each in process.children(recursive=True))
         own = process.memory_info().rss
-        row("Memory", f"{own >> 20} MiB", f"vLLM: {engine >> 20} MiB", f"{own / engine:.1%}")
+        row("Memory", f"{own / 2**20:.1f} MiB", f"vLLM: {engine >> 20} MiB", f"{own / engine:.1%}")
 
         killed = time.time()
         guard.descendant("vllm serve").kill()

@@ -22,7 +22,9 @@ def session():
 async def across_a_kill(streams, tokens=20):
     """Return the counts of whole and of resumed streams, and the seconds from ready to a new first token."""
     with fresh(Site) as site:
-        guard = site.serving("--gateway", env={"STANDIN_FAST": "1", "STANDIN_SECONDS_PER_TOKEN": "0.5"})
+        guard = site.serving(
+            "--gateway", "--no-answer-check", env={"STANDIN_FAST": "1", "STANDIN_SECONDS_PER_TOKEN": "0.5"}
+        )
         begun, answered_at = asyncio.Semaphore(0), []
         async with session() as clients:
             running = asyncio.gather(
