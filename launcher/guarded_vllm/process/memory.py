@@ -1,6 +1,7 @@
 """Keep the guard's own memory small. It runs for months beside a server that wants all of it."""
 
 import ctypes
+import gc
 import os
 from importlib import import_module
 
@@ -31,6 +32,7 @@ def begin_lean() -> None:
 
 def give_back() -> None:
     """Return what a start has freed to the kernel."""
+    gc.collect()  # Python would keep the reference cycles of some ninety starts before it looked for them.
     _call_glibc("malloc_trim", 0)
 
 
