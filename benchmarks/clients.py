@@ -51,7 +51,9 @@ class Clients:
                 events = [(time.monotonic(), line) for line in answer.iter_lines() if '"text"' in line]
         except httpx.TransportError:
             return []
-        return [at for at, _ in events] if events and '"finish_reason":"length"' in events[-1][1] else []
+        is_whole = events and '"finish_reason":"length"' in events[-1][1]
+        # The gateway's keep-alives are events with no text.
+        return [at for at, line in events if '"text":""' not in line] if is_whole else []
 
 
 def send_killer(url, patience):

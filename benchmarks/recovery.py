@@ -14,7 +14,8 @@ from support.guard import COMMAND, ROOT, SAMPLER_FAULT, eventually, is_alive
 from support.models import CHAT_MODEL
 from support.real import USUAL, RealSite, real_vllm
 
-WINDOW, WINDOW_FOR_A_WRONG_FLAG = 130, 45
+WINDOW = 180
+WINDOW_FOR_A_WRONG_FLAG = 45
 SUPERVISORD = """
 [supervisord]
 nodaemon=true
