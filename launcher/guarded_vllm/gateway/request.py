@@ -121,8 +121,11 @@ class ClientRequest:
         return fields if isinstance(fields, dict) else {}
 
     def known_id(self) -> str:
+        return self._id_given({} if self.id else self.fields())
+
+    def _id_given(self, fields: dict[str, Any]) -> str:
         """A client can also give its id in the body."""
-        return str(self.id or self.fields().get("request_id") or "")[:LONGEST_LABEL]
+        return str(self.id or fields.get("request_id") or "")[:LONGEST_LABEL]
 
     def as_suspect(self) -> Suspect:
         fields = self.fields()
@@ -137,5 +140,5 @@ class ClientRequest:
             ),
             *(f"with {name}" for name in _NAMED if fields.get(name)),
         ]
-        labels = (self.known_id(), fields.get("user"), self.client)
+        labels = (self._id_given(fields), fields.get("user"), self.client)
         return Suspect(self.hash, ", ".join(shape), *(str(each or "")[:LONGEST_LABEL] for each in labels))
