@@ -1,6 +1,5 @@
 """Strip a log line of colours, JSON, and the prefixes of vLLM and of log collectors."""
 
-import html
 import json
 import re
 from collections.abc import Iterator
@@ -89,6 +88,8 @@ def _parsed(text: str, pasted: bool) -> Line:
         return Line(usual[4].strip(), *usual.group(1, 2, 3))
     text = _ESCAPE.sub("", text)
     if pasted:
+        import html  # Its tables take half a megabyte, and a running guard reads no pasted log.
+
         text = html.unescape(_PASTED_COLOUR.sub("", text).replace("\xa0", " "))
     record = _RECORD.search(text, 0, 400)
     processes = list(_PROCESS.finditer(text, 0, record.start() if record else 300))
