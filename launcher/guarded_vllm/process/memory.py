@@ -30,6 +30,14 @@ def begin_lean() -> None:
     os.environ.update(usual)
 
 
+def keep_the_imports() -> None:
+    """Call this once, after the imports, so that no later collection looks at them.
+
+    That would hold every thread for some 50 ms, the one that writes the log among them.
+    """
+    gc.freeze()
+
+
 def give_back() -> None:
     """Return what a start has freed to the kernel."""
     gc.collect()  # Python would keep the reference cycles of some ninety starts before it looked for them.
