@@ -70,7 +70,7 @@ class Exchange:
                     request.fate = "resumed"
                     request.succeeded = True
                     break
-                if self._resumer.would_come_out_otherwise:
+                if self._resumer.has_sent_unrepeatable_tokens:
                     raise refusals.unavailable(NOT_CONTINUED)
                 await self._reply.keep_alive(self._keep_alives.next)
         except refusals.Refusal as refusal:
@@ -124,7 +124,7 @@ class Exchange:
 
     @property
     def _would_go_on_unharmed(self) -> bool:
-        return self._can_go_on and not self._resumer.may_come_out_otherwise
+        return self._can_go_on and not self._resumer.has_to_repeat_itself
 
     def _is_sure_to_go_on(self) -> bool:
         """Only its first token shows whether a stream can be resumed, and that may come at any moment."""

@@ -53,11 +53,11 @@ class Recording:
         return self.has_ended
 
     @property
-    def may_come_out_otherwise(self) -> bool:
+    def has_to_repeat_itself(self) -> bool:
         return self._restarts and not self.is_buffering
 
     @property
-    def would_come_out_otherwise(self) -> bool:
+    def has_sent_unrepeatable_tokens(self) -> bool:
         return self._samples and self.has_sent_a_token
 
     def rewind(self) -> list[bytes]:

@@ -34,10 +34,12 @@ class Resumer(Protocol):
     def can_be_continued(self) -> bool: ...
 
     @property
-    def may_come_out_otherwise(self) -> bool: ...
+    def has_to_repeat_itself(self) -> bool:
+        """It would be generated again from its start, and go on only if it came out the same."""
 
     @property
-    def would_come_out_otherwise(self) -> bool: ...
+    def has_sent_unrepeatable_tokens(self) -> bool:
+        """It would have to repeat tokens that chance picked, so it is not worth waiting for an engine."""
 
     async def next_sending(
         self,

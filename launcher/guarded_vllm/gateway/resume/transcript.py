@@ -20,7 +20,7 @@ _IDS = re.compile(rb'("(?:prompt_)?token_ids": ?)\[[\d, ]*\]')
 class Transcript:
     events_sent = 0  # Only the Responses API numbers its events, and no transcript serves that.
     is_buffering = False
-    may_come_out_otherwise = would_come_out_otherwise = False
+    has_to_repeat_itself = has_sent_unrepeatable_tokens = False
 
     def __init__(self, resumable: ResumableRequest, take_memory: Callable[[int], bool]) -> None:
         """`take_memory` asks whether the transcript may have this many bytes in all."""
