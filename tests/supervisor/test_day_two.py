@@ -12,7 +12,7 @@ import pytest
 from support.guard import COMMAND, SAMPLER_FAULT, eventually, is_alive
 from support.replicas import await_counts, in_the_background, keep_down
 
-from guarded_vllm.lifecycle.record import incident_of_a_dead_guard
+from guarded_vllm.lifecycle.last_guard import incident_of_a_dead_guard
 from guarded_vllm.state.schemas import Status
 
 SAMPLER_OFF = "VLLM_USE_FLASHINFER_SAMPLER=0"

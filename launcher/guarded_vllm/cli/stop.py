@@ -9,7 +9,7 @@ from guarded_vllm.cli.instances import readable_instances
 from guarded_vllm.cli.parameters import AsJson, taking
 from guarded_vllm.errors import GuardError
 from guarded_vllm.launch.options import Options
-from guarded_vllm.lifecycle.record import incident_of_a_dead_guard
+from guarded_vllm.lifecycle.last_guard import incident_of_a_dead_guard
 from guarded_vllm.state.control_socket import ControlRequest, ask_guard
 from guarded_vllm.state.instance_files import InstanceFiles
 from guarded_vllm.state.schemas import Status

@@ -38,7 +38,7 @@ from guarded_vllm.engine.events import (
 from guarded_vllm.errors import Exit
 from guarded_vllm.gateway.wire import Report
 from guarded_vllm.launch.hooks import WITHOUT_THE_HOOK
-from guarded_vllm.lifecycle import answers, drain, engines, failures, reload, standby, views
+from guarded_vllm.lifecycle import answers, drain, engines, failures, last_guard, reload, standby, views
 from guarded_vllm.lifecycle.actions import CheckEngine, Hurry, SurveyDevices
 from guarded_vllm.lifecycle.events import (
     AnswerCheckDue,
@@ -69,15 +69,13 @@ from guarded_vllm.lifecycle.events import (
 from guarded_vllm.lifecycle.follower import Follower
 from guarded_vllm.lifecycle.leader import Leader
 from guarded_vllm.lifecycle.observer import Observer
-from guarded_vllm.lifecycle.record import incident_of_a_dead_guard
 from guarded_vllm.lifecycle.role import GiveUp, Restart, Role
 from guarded_vllm.lifecycle.state import RUNNING, Phase, State, Transition
 from guarded_vllm.recovery.history import History
 from guarded_vllm.recovery.state import RecoveryState
-from guarded_vllm.redaction import MASK
 from guarded_vllm.reporting import wording
 from guarded_vllm.reporting.wording import Message, note, warning
-from guarded_vllm.state.schemas import RequestCounts, Status
+from guarded_vllm.state.schemas import RequestCounts
 
 
 class ImpossibleEvent(Exception):
@@ -143,12 +141,12 @@ def _decided(state: State, event: Event, now: float) -> Transition:
 
         case Prepared() if phase is Phase.PREPARING:
             reaction = _role_for(event).react(event, now)
-            first_steps = _after_the_last_guard(replace(state, copying=event.copying), event.last_status, now)
+            first_steps = last_guard.noticed(replace(state, copying=event.copying), event.last_status, now)
             return first_steps.then(
                 engines.following, reaction._replace(then=reaction.then or Restart()), now
             )
         case PreparationFailed(exit_code, reason, details, last_status) if phase is Phase.PREPARING:
-            first_steps = _after_the_last_guard(state, last_status, now)
+            first_steps = last_guard.noticed(state, last_status, now)
             return first_steps.then(engines.give_up, GiveUp(exit_code, reason, details=details), now)
 
         case WaitEnded() if phase is Phase.WAITING:
@@ -258,21 +256,6 @@ def _role_for(prepared: Prepared) -> Role:
         return Observer(setup=setup, context=checked.context, history=History())
     recovery = RecoveryState.resumed(checked.context, checked.identity, prepared.learned)
     return Leader.of(checked, recovery, prepared.boot)
-
-
-def _after_the_last_guard(state: State, last: Status | None, now: float) -> Transition:
-    if not last:
-        return state.doing()
-    # A masked key cannot be compared, and an old one must not come back in silence.
-    forgotten = [
-        each for each in last.reload_arguments if MASK in each or each not in state.setup.arguments_as_typed
-    ]
-    said = [wording.reloads_forgotten(forgotten)] if forgotten else []
-    if not last.lacks_an_end:
-        return state.doing(*said)
-    incident = incident_of_a_dead_guard(last, now, "A new guard has cleared what it left.")
-    failure = Message("failure", f"The last guard has died: {wording.named(incident.cause)}")
-    return state.doing(failure, *said, record=state.record.opening(incident, is_restarting=False))
 
 
 def _ask_the_role(state: State, event: Event, now: float) -> Transition:

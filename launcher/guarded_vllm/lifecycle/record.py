@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
 from guarded_vllm import __version__
-from guarded_vllm.diagnosis.diagnosis import GUARD_DIED, Diagnosis
+from guarded_vllm.diagnosis.diagnosis import Diagnosis
 from guarded_vllm.launch.detection import described
 from guarded_vllm.launch.resolution import Setup
 from guarded_vllm.lifecycle.role import Handling
 from guarded_vllm.recovery.evidence import FailureReport, Suspect
 from guarded_vllm.redaction import cleaned
-from guarded_vllm.state.schemas import Incident, Outcome, ReloadOutcome, RequestCounts, Status
+from guarded_vllm.state.schemas import Incident, Outcome, ReloadOutcome, RequestCounts
 
 MOST_LINES = 400
 LONGEST_LINE = 300
@@ -129,7 +129,7 @@ class Record:
 
     def _numbered(self, incident: Incident) -> Incident:
         return replace(
-            incident, id=_id_after(self.followed[-1].incident.id if self.followed else "", incident.id)
+            incident, id=id_after(self.followed[-1].incident.id if self.followed else "", incident.id)
         )
 
     def _with(self, incidents: Iterable[Incident]) -> Self:
@@ -157,7 +157,7 @@ def incident_of(report: FailureReport, handling: Handling, setup: Setup, secrets
         "guarded-vllm": __version__,
     }
     return Incident(
-        _incident_id(report.at),
+        incident_id(report.at),
         setup.name,
         report.at,
         report.cause,
@@ -180,31 +180,10 @@ def incident_of(report: FailureReport, handling: Handling, setup: Setup, secrets
     )
 
 
-def incident_of_a_dead_guard(last: Status, now: float, decision: str) -> Incident:
-    """The guard could not write this itself, so its time is that of the finding."""
-    cause = Diagnosis(
-        "unexplained",
-        GUARD_DIED,
-        "The guard ended without a stop. It was killed, or its machine or container went down.",
-        "Look for the OOM killer in the kernel's log (sudo dmesg), and for a reboot in the journal.",
-        f"The last status of the guard with the pid {last.pid} says {last.state!r}.",
-        from_outside=True,
-    )
-    if last.state == "stopping":
-        cause = replace(
-            cause,
-            explanation="The guard was killed while it was stopping.",
-            advice="Raise the stop timeout of systemd, Docker or Kubernetes above vLLM's --shutdown-timeout.",
-        )
-    # Its last incident may have come within this second.
-    own_id = _id_after(last.last_incident or "", _incident_id(now))
-    return Incident(own_id, last.name, now, cause, decision, hardware=last.cards)
-
-
-def _incident_id(at: float) -> str:
+def incident_id(at: float) -> str:
     return datetime.fromtimestamp(at, UTC).strftime("%Y%m%d-%H%M%S")
 
 
-def _id_after(last_id: str, new_id: str) -> str:
+def id_after(last_id: str, new_id: str) -> str:
     second, _, number = last_id.partition(".")
     return f"{second}.{int(number or 1) + 1}" if second == new_id else new_id
