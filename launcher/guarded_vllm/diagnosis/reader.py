@@ -86,7 +86,7 @@ class LogReader:
             self._read(redrawn, self.lines_read + len(lines) + 1, stream)
             rest = rest[:LONGEST]
         self._pending[stream] = rest
-        for index in self._notable(data, lines):
+        for index in self._notable(completed, lines):
             self._read(lines[index], self.lines_read + index + 1, stream)
         if not self._live and (answered := completed.rfind(b'" 200')) >= 0:
             self._last_answer = self.lines_read + completed.count(b"\n", 0, answered) + 1
