@@ -63,7 +63,7 @@ def assert_resumed_at_every_event(guard, **fields):
 def test_every_shape_goes_on_across_a_kill_and_then_a_remedy(real):
     guard = with_tools(real)
     uncut = assert_resumed(guard, shapes.WITH_TOOLS, [[("kill", EARLY), ("raise", MIDDLE)]])
-    assert guard.events("ready")[-1]["remedies"] == ["no-prefix-caching"]
+    assert guard.wait_for("ready", len(guard.events("failure")) + 1)["remedies"] == ["no-prefix-caching"]
     calls = (
         uncut["chat, tool"]["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"],
         uncut["response, tool"]["output"][-1]["arguments"],

@@ -169,7 +169,7 @@ def test_clients_of_the_gateway_see_no_crash(real):
                 range(8),
             )
             assert list(answers) == uncut * 4
-            assert len(guard.events("ready")) == number
+            assert guard.wait_for("ready", number) == guard.events("ready")[-1]
 
         real.fault(say="IndexError: list index out of range", request="killer")
         innocents = pool.map(lambda each: streamed(client, PROMPTS[0], f"innocent-{each}"), range(3))

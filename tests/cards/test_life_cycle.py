@@ -67,8 +67,7 @@ def test_after_a_restart_nobody_is_answered_from_the_weights_that_a_trainer_had_
     assert guard.chat().is_success
     os.kill(serving_worker(guard).pid, signal.SIGKILL)
     guard.wait_for("recovered")
-    assert card.status["resting"]
-    assert "Send the weights again" in guard.said
+    eventually(lambda: card.status["resting"] and "Send the weights again" in guard.said)
     assert guard.chat().status_code == 503
     assert guard.post("/resume").is_success
     assert guard.chat().is_success

@@ -190,6 +190,7 @@ def test_a_remedy_that_the_signature_names_stays_and_a_later_killer_finds_the_cu
     assert guard.wait_for("ready", 3)["remedies"] == ["no-flashinfer-sampler"]
     assert guard.chat("Second", request_id="killer").status_code == 422
     assert guard.chat("Third", request_id="killer").is_success
+    guard.wait_for("ready", 6)
     assert [each["remedies"][1:] for each in guard.events("ready")[3:]] == [
         ["no-async-scheduling"],
         [],

@@ -105,4 +105,5 @@ def test_vllms_own_count_of_corrupted_requests_is_reported(site):
     guard.chat()
     guard.chat()
     eventually(lambda: site.status["corrupted_requests"] == 2)
+    guard.wait_for("wrong_answers")
     assert len(guard.events("wrong_answers")) == 1

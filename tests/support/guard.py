@@ -177,6 +177,7 @@ class Guard:
 
     @property
     def said(self):
+        """The log and the stored status each have a thread, so either may lag behind a client's answer."""
         return self.stderr.read_text(errors="replace")
 
     def events(self, kind=None):
