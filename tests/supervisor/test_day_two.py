@@ -79,8 +79,9 @@ def test_an_override_is_named_when_it_beats_a_file_and_when_it_is_lost_and_can_b
 
 def test_a_key_is_neither_removed_by_an_undo_nor_taken_back_by_a_restart_in_silence(site):
     guard = site.serving("--api-key", "old")
-    refused = site.run("reload", "--api-key=")
-    assert (refused.returncode, "open the server" in refused.stdout, len(site.starts)) == (1, True, 1)
+    for spelling in ("--api-key=", "--api_key=", "--api-k="):
+        refused = site.run("reload", spelling)
+        assert (refused.returncode, "open the server" in refused.stdout, len(site.starts)) == (1, True, 1)
     assert "sets an empty value" in site.run("reload", "--api-key", "new", "--root-path=").stdout
     guard.stop()
     assert "lacks: --api-key" in site.serving("--api-key", "old").said

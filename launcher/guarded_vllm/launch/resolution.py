@@ -68,8 +68,7 @@ class Setup:
         """Return each `--flag=` that names a flag of an earlier reload, with that flag's name."""
         vocabulary = self.launch.vocabulary
         earlier = {name for line in self.reload_lines for name in typed_arguments(line, vocabulary)}
-        named = {word: vocabulary.find(word[:-1].replace("_", "-")) for word in empty_flags(words)}
-        return {word: flag.name for word, flag in named.items() if flag and flag.name in earlier}
+        return {word: name for word, name in empty_flags(words, vocabulary).items() if name in earlier}
 
     def reload_lines_after(self, words: Sequence[str]) -> Sequence[Sequence[str]]:
         """Add a reload's line. In it, `--flag=` takes back what earlier reloads said of that flag."""
@@ -290,8 +289,11 @@ def with_profile(launch: Launch, profile: Profile, whole: Launch | None = None) 
     )
 
 
-def empty_flags(words: Sequence[str]) -> list[str]:
-    return [word for word in words if re.fullmatch(r"-[\w.-]+=", word)]
+def empty_flags(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
+    """Return each `--flag=` with the name of the whole flag that vLLM takes it for, or an empty name."""
+    empty = (word for word in words if re.fullmatch(r"-[\w.-]+=", word))
+    flags = {word: vocabulary.find(word[:-1].replace("_", "-")) for word in empty}
+    return {word: flag.name if flag else "" for word, flag in flags.items()}
 
 
 def typed_arguments(words: Sequence[str], vocabulary: Vocabulary) -> arguments.Arguments:

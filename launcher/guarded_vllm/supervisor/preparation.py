@@ -76,8 +76,10 @@ def reloaded_launch(old: Setup, words: Sequence[str], running: Collection[int]) 
 def _emptied_flags(old: Setup, words: Sequence[str]) -> Iterator[Check]:
     """A `--flag=` that takes nothing back gives vLLM an empty value, which is seldom what was meant."""
     taken_back = old.taken_back_by(words)
-    for word in (each for each in empty_flags(words) if each not in taken_back):
-        if word.replace("_", "-") == "--api-key=":
+    for word, name in empty_flags(words, old.launch.vocabulary).items():
+        if word in taken_back:
+            continue
+        if name == "api-key":
             raise GuardError(
                 f"No earlier reload gave --api-key, so `{word}` would open the server to anyone. "
                 "If that is meant, write `--api-key ''`."
