@@ -87,6 +87,15 @@ def test_a_key_is_neither_removed_by_an_undo_nor_taken_back_by_a_restart_in_sile
     assert "lacks: --api-key" in site.serving("--api-key", "old").said
 
 
+def test_a_reload_that_leaves_no_key_says_that_the_server_is_open(site):
+    guard = site.serving()
+    for words, is_open in [(["--api-key", "a"], False), (["--api-key="], True), (["--api-key", "b"], False)]:
+        assert ("will answer anyone" in site.run("reload", *words).stdout) == is_open
+        assert guard.get("/v1/models").is_success == is_open
+    assert "will answer anyone" not in site.run("reload", "--api-key", "c").stdout
+    assert "will answer anyone" in site.run("reload", "--api-key", "").stdout
+
+
 @pytest.mark.parametrize(
     ("words", "fix"),
     [

@@ -76,6 +76,7 @@ def checked(state: State, new: CheckedSetup) -> Transition:
     changes += state.role.succeeded_by(new).next_launch.differences_from(state.role.running_launch)
     if api_keys(new.setup.launch) != api_keys(old.launch):  # Masked, the two look the same.
         changes.append("the API key")
+    loses_its_key = api_keys(old.launch) and not api_keys(new.setup.launch)
     kept = [each for each in new.setup.reload_arguments if each in old.reload_arguments]
     faults = faults_gained_and_lost(*gained_and_lost(state.role.known_faults, new.prevention.met))
     return state.with_reload(step="checked", new=new).doing(
@@ -85,6 +86,7 @@ def checked(state: State, new: CheckedSetup) -> Transition:
             *(f"Change: {each}" for each in changes),
             *faults,
         ),
+        *([warning("The new launch has no API key, so it will answer anyone.")] if loses_its_key else []),
         *([still_overriding(kept)] if kept else []),
         *(warning(each) for each in new.setup.notes if each not in old.notes),
         earlier_secrets=state.secrets.union(new.setup.secrets),
