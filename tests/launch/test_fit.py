@@ -180,6 +180,7 @@ def test_a_gated_model_a_silent_hub_and_gguf_are_unknown(site, server):
     server.failures, server.failure_status = 9, 401
     assert "gated" in reason("org/gated", server.url)
     assert "GGUF" in reason("org/model-GGUF:Q4_K_M", server.url)
+    assert "no model is named" in reason("--seed=1", server.url)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         assert "the Hub" in reason("org/model", f"http://127.0.0.1:{silent.getsockname()[1]}")
 

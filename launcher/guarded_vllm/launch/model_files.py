@@ -46,6 +46,8 @@ def served_model(launch: Launch) -> Model:
 
 
 def read_model(name: str, revision: str | None, launch: Launch, *, fetch: bool) -> Model:
+    if not name:
+        return Model(trouble="no model is named")
     if os.path.isdir(name):  # noqa: PTH112
         here = Path(name)
         size = size_in(here) or size_by_the_index(here)
