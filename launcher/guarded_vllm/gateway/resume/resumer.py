@@ -35,7 +35,7 @@ class Resumer(Protocol):
 
     @property
     def has_to_repeat_itself(self) -> bool:
-        """It would be generated again from its start, and go on only if it came out the same."""
+        """It would be generated again from its start, and any tokens sent would have to come out the same."""
 
     @property
     def has_sent_unrepeatable_tokens(self) -> bool:
