@@ -74,9 +74,11 @@ def checked(state: State, new: CheckedSetup) -> Transition:
     version = new.setup.installation.version
     changes = [f"vLLM {version or 'of unknown version'}"] if version != old.installation.version else []
     changes += state.role.succeeded_by(new).next_launch.differences_from(state.role.running_launch)
-    if api_keys(new.setup.launch) != api_keys(old.launch):  # Masked, the two look the same.
+    old_keys = api_keys(old.launch)
+    new_keys = api_keys(new.setup.launch)
+    if new_keys != old_keys:  # Masked, the two look the same.
         changes.append("the API key")
-    loses_its_key = api_keys(old.launch) and not api_keys(new.setup.launch)
+    loses_its_key = old_keys and not new_keys
     kept = [each for each in new.setup.reload_arguments if each in old.reload_arguments]
     faults = faults_gained_and_lost(*gained_and_lost(state.role.known_faults, new.prevention.met))
     return state.with_reload(step="checked", new=new).doing(
