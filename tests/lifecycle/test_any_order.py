@@ -189,6 +189,8 @@ def assert_the_views_agree(world):
         assert state.is_gateway_down or not (state.gateway.is_open and state.gateway.engine == world.engine)
     if state.reload_step == "finishing":
         assert not would_admit
+    if not status.drained and state.phase is not Phase.PREPARING:  # The timing begins with the first step.
+        assert (status.unready_since is None) == status.is_ready
 
     # Requests go only to the engine that has the devices, and only once it is proven.
     if instructions.target:

@@ -32,8 +32,10 @@ def test_an_entry_is_whole_and_has_a_launch_that_meets_it_and_a_twin_that_does_n
     assert set(fault.shows_as) <= {*get_args(Category), *(each.name for each in shipped_signatures())}
     require_known_traits([fault.when], fault.name)
     response, case, twin = CASES[fault.name]
-    (met,) = (each for each in prevented(case.setup()).met if each.name == fault.name)
+    prevention = prevented(case.setup())
+    (met,) = (each for each in prevention.met if each.name == fault.name)
     assert met.response == response
+    assert (fault.remedy in prevention.precautions) == (response == "prevented")
     assert "$" not in met.harm + met.advice
     assert ("this change: " in met.advice) == bool(fault.cure)
     assert fault.name not in responses(twin)
